@@ -14,6 +14,7 @@ from scipy.stats import ttest_1samp
 
 from minigrid_agentloop.episode.record import to_record
 from minigrid_agentloop.episode.types import Episode, Move, Reply, StopReason, Task, Turn
+from minigrid_agentloop.evaluation.report import plots
 from minigrid_agentloop.evaluation.report.arms import group_into_arms
 from minigrid_agentloop.evaluation.report.page import read_sources
 from minigrid_agentloop.evaluation.report.patterns import patterns_in
@@ -115,6 +116,44 @@ def test_evaluations_are_grouped_by_the_seed_of_the_run_that_they_play(tmp_path)
         log_episodes(tmp_path / "tests" / name, rate)
     rows = make_table(group_into_arms(read_sources([tmp_path / "tests"])), threshold=0.8).texts()[1:]
     assert rows == [["a, b", "2", "30.0 (0.0 to 100.0)"], ["c", "1", "100.0"]]
+
+
+def edit_config(folder, **changes):
+    config = yaml.load((folder / "config.yaml").read_text(), yaml.CSafeLoader)
+    for section, values in changes.items():
+        config["minigrid"][section] |= values
+    (folder / "config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
+
+
+def test_a_validation_is_never_titled_as_a_test(tmp_path):
+    write_run(tmp_path / "run", 0, (0, 1))
+    edit_config(tmp_path / "run", eval={"split": "test"})
+    sources = read_sources([tmp_path])
+    assert make_table(group_into_arms(sources), threshold=0.8).texts()[0][2] == "GoToObj"
+    assert {entry.settings.eval.split for entry in sources[0].entries} == {"val"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "heights"),
+    [
+        ({}, [0.3]),
+        ({"episode": {"max_turns": 3}}, []),
+        ({"eval": {"split": "test"}}, []),
+        ({"eval": {"episodes": 20}}, []),
+    ],
+)
+def test_random_play_is_drawn_beside_curves_of_the_same_game(tmp_path, monkeypatch, changes, heights):
+    write_run(tmp_path / "run", 0, (0, 1))
+    config = yaml.load(CONFIGS["train"], yaml.CSafeLoader)
+    config["minigrid"]["levels"], config["minigrid"]["eval"]["episodes"] = ["GoToObj"], 10
+    config |= {"command": "eval", "player": {"name": "random", "kind": "random"}}
+    (tmp_path / "random").mkdir()
+    (tmp_path / "random/config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
+    edit_config(tmp_path / "random", **changes)
+    log_episodes(tmp_path / "random", 0.3)
+    monkeypatch.setattr(plots, "svg", lambda figure: figure)
+    (figure,) = plots.learning_curves(group_into_arms(read_sources([tmp_path])))
+    assert [line.get_ydata()[0] for line in figure.axes[0].lines if line.get_label() == "random"] == heights
 
 
 def test_a_name_stays_text_in_each_format():

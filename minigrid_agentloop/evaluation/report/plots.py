@@ -29,6 +29,7 @@ STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
 }
 _MOST_POINTS = 100
+_BASELINE_DASHES = {"random": "--", "bot": ":"}
 _STOP_COLORS = dict(zip(StopReason, ("#2f9e6e", "#d9534f", "#e9a23b", "#8aa0b8", "#6f42c1"), strict=True))
 
 
@@ -39,7 +40,9 @@ def learning_curves(arms: list[Arm]) -> list[str]:
         charts = [svg(_loss_curve(source)) for source in fine_tunings]
         for (title, level), players in _games(arms).items():
             figure = Figure(figsize=(6.4, 3.6))
-            _draw_learning(figure.subplots(), title, level, players, with_training=True)
+            axes = figure.subplots()
+            _draw_baselines(axes, title, level, players, arms)
+            _draw_learning(axes, title, level, players, with_training=True)
             charts.append(svg(figure))
         return charts
 
@@ -58,7 +61,9 @@ def save_figure(arms: list[Arm], path: Path) -> None:
     with matplotlib.rc_context(STYLE | {"pdf.fonttype": 42}), replacing(path) as scratch:
         figure = Figure(figsize=(6 * columns, 3.6 * rows))
         for number, ((title, level), players) in enumerate(games.items(), start=1):
-            _draw_learning(figure.add_subplot(rows, columns, number), title, level, players, with_training=False)
+            axes = figure.add_subplot(rows, columns, number)
+            _draw_baselines(axes, title, level, players, arms)
+            _draw_learning(axes, title, level, players, with_training=False)
         figure.savefig(scratch, format=path.suffix[1:], dpi=200)
 
 
@@ -126,6 +131,20 @@ def _games(arms: list[Arm]) -> dict[tuple[str, str], list[tuple[int, Arm]]]:
         for level in {key.partition("/")[2].rpartition("/")[0] for key in keys} - {""}:
             games[title_of(level, first.settings), level].append((number, arm))
     return dict(sorted(games.items()))
+
+
+def _draw_baselines(axes: Any, title: str, level: str, players: list[tuple[int, Arm]], arms: list[Arm]) -> None:
+    """A level line for random play and for the bot, where one was evaluated under the rules of every curve."""
+    validations = [entry for _, arm in players for source in arm.sources for entry in source.entries]
+    evaluations = [entry for arm in arms for source in arm.sources for entry in source.entries]
+    for kind, dashes in _BASELINE_DASHES.items():
+        for entry in evaluations:
+            if entry.kind != kind or entry.unfinished or level not in entry.outcomes:
+                continue
+            if title_of(level, entry.settings) == title and not any(map(entry.differences, validations)):
+                success = fmean(outcome.success for outcome in entry.outcomes[level].values())
+                axes.axhline(success, color="#5b6470", linestyle=dashes, linewidth=1, label=kind)
+                break
 
 
 def _draw_learning(axes: Any, title: str, level: str, players: list[tuple[int, Arm]], with_training: bool) -> None:

@@ -86,7 +86,9 @@ class Source:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings.parse(self.run["minigrid"])
+        """Training validates on the validation seeds, whichever split its config names for `eval`."""
+        settings = Settings.parse(self.run["minigrid"])
+        return settings.with_values({"eval.split": "val"}) if self.run["command"] == "train" else settings
 
     @property
     def plays_of_a_seed(self) -> int:
@@ -141,7 +143,7 @@ def read_source(folder: Path, name: str) -> Source:
     source = Source(name, folder, run, metrics)
     if run["command"] not in ("train", "eval"):
         return source
-    entries = _entries(run, name, metrics)
+    entries = _entries(source)
     for record, episode in read_log(folder / EPISODES) if (folder / EPISODES).exists() else ():
         source.episodes += 1
         # Intervals need independent episodes, so each seed counts once.
@@ -151,15 +153,15 @@ def read_source(folder: Path, name: str) -> Source:
     return source
 
 
-def _entries(run: dict[str, Any], name: str, metrics: list[dict[str, Any]]) -> dict[int | None, Entry]:
+def _entries(source: Source) -> dict[int | None, Entry]:
     """An evaluation is one entry. A training run gives its first and its last validation, by step."""
-    settings, player = Settings.parse(run["minigrid"]), run.get("player")
+    run, settings, player = source.run, source.settings, source.run.get("player")
     if player:
         planned = settings.eval.episodes or settings.rows.val
         return {None: Entry(player["name"], player["kind"], settings, settings.eval.temperature, planned)}
     temperature = run["actor_rollout_ref"]["rollout"]["val_kwargs"]["temperature"]
-    steps = [line["step"] for line in metrics if "val/success" in line]
+    steps = [line["step"] for line in source.metrics if "val/success" in line]
     return {
-        step: Entry(f"{name}, step {step}", kind_at(run, step), settings, temperature)
+        step: Entry(f"{source.name}, step {step}", kind_at(run, step), settings, temperature)
         for step in steps[:1] + steps[-1:]
     }
