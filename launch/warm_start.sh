@@ -47,7 +47,9 @@ stage eval/3-grpo eval "$last" minigrid.eval.name=SFT+GRPO
 stage eval/4-random eval "$last" minigrid.eval.policy=random
 stage eval/5-bot eval "$last" minigrid.eval.policy=bot
 if ! $DRY_RUN; then
-  cp "$out/eval/3-grpo/summary.json" "$out/.summary.json" && mv "$out/.summary.json" "$out/summary.json"
+  for file in eval/3-grpo/summary.json grpo/metrics.jsonl; do
+    cp "$out/$file" "$out/.copy" && mv "$out/.copy" "$out/${file##*/}"
+  done
   "$PYTHON" -m minigrid_agentloop report "$out/sft" "$out/grpo" "$out"/eval/* --output "$out/report.html"
   echo "Done after $SECONDS s. The last stage's figures are in $out/summary.json"
 fi
