@@ -14,7 +14,7 @@ minigrid:
   demos:
     episodes: 100
   sft:
-    epochs: 4 # it then picks up and puts down, and seldom heeds the mission
+    epochs: 5.5 # it then picks up and puts down, and seldom heeds the mission
   eval:
     split: test
 
