@@ -2,13 +2,13 @@
 # The whole loop: demonstrations, fine-tuning, GRPO, an evaluation of each stage, and one report.
 # Overrides go to every stage, but a policy that you name gives only the demonstrations. Run it again to resume.
 #
-#   bash launch/warm_start.sh [--dry-run] [--rehearse] [-m] minigrid.out_dir=FOLDER [KEY=VALUE...]
+#   bash launch/warm_start.sh [--dry-run] [--rehearse] [--no-untrained] [-m] minigrid.out_dir=FOLDER [KEY=VALUE...]
 #   bash launch/warm_start.sh recipe=l40s minigrid.levels=PutNextLocal minigrid.out_dir=runs/putnext
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-out="" recipe=cpu shared=() start=() teacher=() trainers=() sweep=false words=()
+out="" recipe=cpu shared=() start=() teacher=() trainers=() sweep=false untrained=true words=()
 for argument in "$@"; do
   if [[ $argument == -m || $argument == --multirun ]]; then sweep=true; else words+=("$argument"); fi
   case $argument in
@@ -16,6 +16,7 @@ for argument in "$@"; do
     recipe=*) recipe=${argument#*=} ;;
     actor_rollout_ref.model.path=*) start=("$argument") ;;
     minigrid.eval.policy=* | minigrid.eval.model=* | minigrid.eval.adapter=*) teacher+=("$argument") ;;
+    --no-untrained) untrained=false ;;
     --rehearse) trainers=("$argument") ;;
     *) shared+=("$argument") ;;
   esac
@@ -38,10 +39,12 @@ stage() {
 stage demos demos "${teacher[@]}" minigrid.episode.train_max_turns=null
 stage sft sft "${trainers[@]}" "recipe=$recipe" "${start[@]}" "minigrid.sft.demos=$out/demos"
 stage grpo train "${trainers[@]}" "recipe=$recipe" "actor_rollout_ref.model.path=$out/sft"
-# A recipe may shorten validation to suit its hardware. These five must all play the same game.
+# A recipe may shorten validation to suit its hardware. These must all play the same game.
 shared=(minigrid.eval.episodes=100 minigrid.episode.max_turns=null "${shared[@]}")
 last="minigrid.eval.model=$out/grpo"
-stage eval/1-untrained eval "minigrid.eval.model=$out/sft" minigrid.eval.step=0 minigrid.eval.name=untrained
+if $untrained; then
+  stage eval/1-untrained eval "minigrid.eval.model=$out/sft" minigrid.eval.step=0 minigrid.eval.name=untrained
+fi
 stage eval/2-sft eval "$last" minigrid.eval.step=0 minigrid.eval.name=SFT
 stage eval/3-grpo eval "$last" minigrid.eval.name=SFT+GRPO
 stage eval/4-random eval "$last" minigrid.eval.policy=random

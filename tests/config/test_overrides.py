@@ -225,5 +225,5 @@ def test_the_other_launchers_show_their_commands():
     stages = launcher(ROOT, "balrog_cpu.sh", "--dry-run", "minigrid.eval.policy=openai").stdout.splitlines()
     assert [line.split()[1] for line in stages] == ["demos", "sft", "train", *["eval"] * 5]
     assert ["policy=openai" in line for line in stages] == [True, *[False] * 7]
-    for name, experiment in [("putnext_cpu.sh", "putnext"), ("ladder_cpu.sh", "ladder_skills")]:
-        assert launcher(ROOT, name, "--dry-run").stdout.count(f" experiment={experiment} ") == 8
+    for name, experiment, count in [("putnext_cpu.sh", "putnext", 8), ("ladder_cpu.sh", "ladder_skills", 7)]:
+        assert launcher(ROOT, name, "--dry-run").stdout.count(f" experiment={experiment} ") == count
