@@ -31,5 +31,5 @@ actor_rollout_ref:
     n: 8
 
 trainer:
-  total_training_steps: 100
+  total_training_steps: 180
   test_freq: 10
