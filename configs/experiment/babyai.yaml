@@ -11,7 +11,7 @@ minigrid:
     max_turns: 100
   demos:
     episodes: 300
-    episodes_of: { GoToLocal: 1000, PickupLoc: 1000, PutNextLocal: 1500, Unlock: 500, PutNext: 500, BossLevel: 500 }
+    episodes_of: { GoToLocal: 1000, PickupLoc: 1000, PutNextLocal: 1500, Unlock: 500, PutNext: 2000, BossLevel: 1000 }
   sft:
     epochs: 1
   eval:
