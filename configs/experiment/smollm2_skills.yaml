@@ -10,6 +10,7 @@ minigrid:
   context:
     max_turns: 1
     keep_turns: 0
+    max_tokens: 512
   episode:
     max_turns: 6
   rows:
@@ -26,13 +27,13 @@ actor_rollout_ref:
     enable_gradient_checkpointing: false
   actor:
     ppo_mini_batch_size: 2
-    ppo_max_token_len_per_gpu: 2048
+    ppo_max_token_len_per_gpu: 512
     optim:
-      lr: 2.0e-4
+      lr: 3.0e-4
   rollout:
-    n: 6
+    n: 4
 
 trainer:
   total_training_steps: 10
   val_before_train: false
-  test_freq: 5
+  test_freq: 10
