@@ -1,5 +1,5 @@
 # @package _global_
-# The tiny model learns the ten levels of `ladder` from the bot. docs/results.md has the commands.
+# The tiny model learns the ten levels of `ladder` from the bot, in single moves. It is for demos, sft and eval.
 minigrid:
   levels: ladder
   env:
