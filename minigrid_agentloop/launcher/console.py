@@ -79,11 +79,13 @@ class Progress:
         checks = [line for line in logged if "val/success" in line]
         if not checks:
             return "\n".join([*lines, "There was no validation."])
-        lines.append(f"Held-out success, step {checks[0]['step']} -> step {checks[-1]['step']}:")
+        first, last = checks[0], checks[-1]
+        since = "" if first is last else f"step {first['step']} -> "
+        lines.append(f"Held-out success, {since}step {last['step']}:")
         for level in self._levels:
-            if f"val/{level}/success" in checks[-1]:
-                before = checks[0][f"val/{level}/success"]
-                lines.append(f"  {level}: {before:.0%} -> {_success(checks[-1], f'val/{level}')}")
+            if f"val/{level}/success" in last:
+                before = "" if first is last else f"{first[f'val/{level}/success']:.0%} -> "
+                lines.append(f"  {level}: {before}{_success(last, f'val/{level}')}")
         return "\n".join(lines)
 
     def _show_step(self, line: dict[str, Any]) -> None:

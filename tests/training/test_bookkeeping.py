@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from minigrid_agentloop import Episode, Move, Reply, StopReason, Task, Turn
 from minigrid_agentloop.errors import ConfigError
-from minigrid_agentloop.files import read_jsonl
+from minigrid_agentloop.files import append_jsonl, read_jsonl
 from minigrid_agentloop.launcher.console import Progress
 from minigrid_agentloop.rl.batching import deal_sequences, groups_due
 from minigrid_agentloop.rl.metrics import level_metrics
@@ -161,3 +161,15 @@ def test_a_run_in_which_nothing_succeeds_says_what_to_try(tmp_path, rewards, war
         RunLog(tmp_path, 1).add_metrics(step, level_metrics("train", [[episode("A", reward)]], SETTINGS))
         progress.show_news()
     assert "".join([*said, progress.summary()]).count("warm_start.sh), or add an easier level") == warnings
+
+
+@pytest.mark.parametrize(
+    ("steps", "said"),
+    [([4], "step 4:\n  GoTo: 50% of 8 episodes"), ([0, 2, 4], "step 0 -> step 4:\n  GoTo: 0% -> 50% of 8 episodes")],
+)
+def test_the_summary_shows_a_change_only_between_two_validations(tmp_path, steps, said):
+    for step in steps:
+        figures = {"success": step / 8, "episodes": 8, "errors": 0}
+        line = {f"val/{level}{name}": value for name, value in figures.items() for level in ("", "GoTo/")}
+        append_jsonl(tmp_path / "metrics.jsonl", [{"step": step, **line}])
+    assert Progress(tmp_path, ["GoTo"], 4, False, print).summary().endswith(f"Held-out success, {said}")
