@@ -20,7 +20,7 @@ minigrid:
 
 actor_rollout_ref:
   actor:
-    entropy_coeff: 0.03 # without it, all notes are soon the same
+    entropy_coeff: 0.03 # meant to keep the notes varied
   rollout:
     n: 8
 
