@@ -13,7 +13,8 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutp
 from verl.workers.rollout.replica import TokenOutput
 
 from benchmarks.performance.load import Row
-from minigrid_agentloop.episode.prompts import INSTRUCTIONS
+from minigrid_agentloop.config.settings import Settings
+from minigrid_agentloop.episode.prompts import load_instructions
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.training.plugin.loop import MiniGridAgentLoop
 from tests.conftest import SMOLLM
@@ -43,7 +44,10 @@ class StockLoop(AgentLoopBase):
         async with GenericEnvClient(base_url=settings.env.url) as env:
             result = await env.reset(seed=extra_info["seed"], level=_LEVEL, max_steps=_LONGEST)
             first = f"Mission: {result.observation['mission']}\n{result.observation['text']}"
-            messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": first}]
+            messages = [
+                {"role": "system", "content": load_instructions(Settings())},
+                {"role": "user", "content": first},
+            ]
             ids = prompt = await self.ct_build_initial_tokens(messages)
             for _ in range(settings.episode.max_turns):
                 output = await self.server_manager.generate("", prompt_ids=ids, sampling_params=sampling_params)

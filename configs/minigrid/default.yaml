@@ -15,6 +15,10 @@ env:
   max_steps: null
   actions: primitive
   text_style: null
+  view: text
+  whole_map: false
+  tile_size: 32
+  blank_pictures: false
   xland_file: null
   level_kwargs: {}
   levels_file: null

@@ -93,7 +93,7 @@ def _from_play(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]
                 if demos.missing(tasks):
                     async with open_policy(player, settings, say) as (policy, rules):
                         await collect(demos, tasks, server, policy, rules, settings)
-                write_chats(out_dir, settings)
+                await asyncio.to_thread(write_chats, out_dir, settings)  # it may run an event loop of its own
                 return demos.write_counts()
 
     with server_url(settings.env) as url:

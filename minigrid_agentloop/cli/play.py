@@ -20,6 +20,7 @@ from minigrid_agentloop.data.logs import read_log
 from minigrid_agentloop.data.notebooks import copy_for
 from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.play import Rules, play
+from minigrid_agentloop.episode.tools import call_for, write_call
 from minigrid_agentloop.episode.types import FIRST_SEED, Episode, Policy, Prompt, Reply, Task
 from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, one_line
 from minigrid_agentloop.evaluation.players import load_for_play, names_a_policy, open_policy
@@ -38,8 +39,8 @@ _QUIT = "You quit."
 class Viewer:
     """A policy that shows each prompt, and then asks another policy or, without one, the keyboard."""
 
-    def __init__(self, policy: Policy | None) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy | None, types_calls: bool = False) -> None:
+        self._policy, self._types_calls = policy, types_calls
         self._console = Console(highlight=False)
         self.screens: list[Screen] = []
         self.mission = ""
@@ -48,14 +49,16 @@ class Viewer:
         if not prompt.turn:
             self.mission = prompt.observation.mission
             self._console.print(printable(prompt.messages[0]["content"]), style="dim", end="\n\n")
-        self.show(Screen(prompt.observation.fields.get(FRAME), prompt.messages[-1]["content"]))
+        self.show(Screen(prompt.observation.fields.get(FRAME), prompt.text))
         if self._policy:
             reply = await self._policy.reply(prompt)
             self.show_reply(reply)
             return reply
         line = _read_line("> ")
-        self.screens[-1].reply = f"> {_KEYS.get(line, line)}"
-        return Reply(_KEYS.get(line, line))
+        typed = _KEYS.get(line, line)
+        self.screens[-1].reply = f"> {typed}"
+        is_command = self._types_calls and not prompt.rewrite_budget and "{" not in typed
+        return Reply(write_call(call_for(typed)) if is_command else typed)
 
     def show(self, screen: Screen) -> None:
         self.screens.append(screen)
@@ -102,7 +105,8 @@ async def _play(url: str, settings: Settings, config: Config) -> Viewer:
             say("Type a reply as the model would, or q to quit.\n")
         else:
             say(f"Type a reply as the model would, or one of: {', '.join(map(' = '.join, _KEYS.items()))}, q = quit.\n")
-        viewer, notebook = Viewer(policy), copy_for(task, notebooks_for(player, settings))
+        viewer = Viewer(policy, types_calls=settings.prompt.format == "tool")
+        notebook = copy_for(task, notebooks_for(player, settings))
         env = stack.enter_context(server.environment(*extras))
         episode = await play(task, env, viewer, rules.with_limits(timeout=None), notebook)
         if episode.error and episode.error != _QUIT:

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from minigrid_agentloop.config.settings import EnvSettings
+from minigrid_agentloop.episode.pictures import blanked, from_base64
 from minigrid_agentloop.episode.types import Observation, Task
 from minigrid_agentloop.errors import ConfigError, EpisodeError, one_line, suggest
 
 VARIANT = "variant"  # both the reset argument for another layout and the observation field that confirms it
 LEGAL_ACTIONS = "legal_actions"
+IMAGE = "image"
 MAX_REWARD = 1e6
 _USUAL_NAMES = {
     "action": ("command", "message", "action", "text"),
@@ -45,6 +47,10 @@ class Dialect:
             raise ConfigError(
                 "This server has no skills. Upgrade it, or unset minigrid.env.url to use the bundled one."
             )
+        if (settings.view != "text" or settings.whole_map) and IMAGE not in _properties(schema, "observation"):
+            raise ConfigError(
+                "This server offers no other view. Upgrade it, or unset minigrid.env.url to use the bundled one."
+            )
         if settings.level_kwargs and "state_hash" not in _properties(schema, "observation"):
             raise ConfigError("This server may ignore level_kwargs. Give its own arguments as minigrid.env.reset_args.")
         named = settings.text_field if isinstance(settings.text_field, list) else [settings.text_field]
@@ -55,10 +61,9 @@ class Dialect:
             frozenset(_properties(schema, "observation")),
         )
 
-    def with_single_moves(self) -> Self:
-        if self.settings.actions == "primitive":
-            return self
-        return replace(self, settings=self.settings.model_copy(update={"actions": "primitive"}))
+    def plain(self) -> Self:
+        """With single moves and no picture."""
+        return replace(self, settings=self.settings.model_copy(update={"actions": "primitive", "view": "text"}))
 
     def reset(self, task: Task, variant: int, extras: Iterable[str] = ()) -> dict[str, Any]:
         """`extras` name optional observation fields. Each is asked for by a reset argument of the same name."""
@@ -78,6 +83,12 @@ class Dialect:
             request["level_kwargs"] = settings.level_kwargs
         if settings.text_style:
             request["text_style"] = settings.text_style
+        if settings.view != "text":
+            request["view"] = settings.view
+        if settings.whole_map:
+            request["whole_map"] = True
+        if settings.has_pictures:
+            request["tile_size"] = settings.tile_size
         return settings.reset_args | request | {name: True for name in extras if name in self.offers}
 
     def step(self, command: str) -> dict[str, Any]:
@@ -118,6 +129,7 @@ class Dialect:
             legal_actions=legal_actions,
             steps=steps,
             fields=fields,
+            picture=self._picture_of(answer),
         )
 
     def follows(self, seen: Observation, before: Observation | None, request: dict[str, Any]) -> bool:
@@ -138,6 +150,12 @@ class Dialect:
                 raise EpisodeError(f"The server ended the episode with an error: {one_line(metadata['error'])}")
         if answer.reward is None and self.gives_rewards:
             raise EpisodeError("The server ended the episode without a reward, though it gives them otherwise.")
+
+    def _picture_of(self, answer: _Answer) -> bytes | None:
+        if not self.settings.has_pictures or answer.done:  # the last one is never shown
+            return None
+        picture = from_base64(answer.observation.get(IMAGE))
+        return blanked(picture) if self.settings.blank_pictures else picture
 
     def _text_of(self, answer: _Answer) -> str:
         fields = answer.observation

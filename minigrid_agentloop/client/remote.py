@@ -46,10 +46,10 @@ class EnvServer:
         return self._dialect.result() if self._dialect.done() else await asyncio.shield(self._dialect)
 
     @contextmanager
-    def environment(self, *extras: str, single_moves: bool = False) -> Iterator[RemoteEnvironment]:
+    def environment(self, *extras: str, plain: bool = False) -> Iterator[RemoteEnvironment]:
         async def dialect() -> Dialect:
             learned = await self.wake()
-            return learned.with_single_moves() if single_moves else learned
+            return learned.plain() if plain else learned
 
         env = RemoteEnvironment(self.pool, dialect, extras)
         try:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from minigrid_agentloop.config.conflicts import refuse_conflicts
 from minigrid_agentloop.config.declaration import Role, Section
 from minigrid_agentloop.config.dotted_keys import flatten, nest
 from minigrid_agentloop.errors import ConfigError
@@ -52,6 +53,14 @@ class EnvSettings(Section):
     """With `primitive` a reply is a move. With `skills` it is a goal, such as `pick up red key`."""
     text_style: Annotated[Literal["default", "balrog"] | None, _WIRE | Role.PAIRED] = None
     """How the view is worded: `default` or `balrog`. With null, the BALROG levels use `balrog`."""
+    view: Annotated[Literal["text", "grid", "image", "text+image"], _WIRE | Role.PAIRED_FOR_MODELS] = "text"
+    """What the model is shown: `text`, a `grid` of characters, an `image`, or `text+image`."""
+    whole_map: Annotated[bool, _WIRE | Role.PAIRED_FOR_MODELS] = False
+    """Show the whole map, and not only what the agent can see."""
+    tile_size: Annotated[int, Field(ge=4, le=64, multiple_of=2), _WORDING] = 32
+    """The pixels along one cell of a picture."""
+    blank_pictures: Annotated[bool, _PLAY] = False
+    """Replace each picture by a black one, to measure what the pictures are worth."""
     xland_file: Annotated[str | None, _LOCAL | Role.PATH] = None
     """The bundled server's benchmark for `XLand-file` levels. It is a pickle, so give only one that you trust."""
     level_kwargs: Annotated[dict[str, Any], _WIRE | Role.PAIRED] = {}
@@ -83,6 +92,16 @@ class EnvSettings(Section):
     queue_timeout: Annotated[PositiveFloat, _CONNECTION] = 3600
     """Seconds without a free session after which the run stops."""
 
+    @property
+    def has_pictures(self) -> bool:
+        return "image" in self.view
+
+    @model_validator(mode="after")
+    def _only_pictures_are_blanked(self) -> Self:
+        if self.blank_pictures and not self.has_pictures:
+            raise ValueError(f"view={self.view} has no picture to blank. Set minigrid.env.blank_pictures=false.")
+        return self
+
 
 class EpisodeSettings(Section):
     """When an episode ends, and what counts as a success."""
@@ -102,14 +121,14 @@ class EpisodeSettings(Section):
 class PromptSettings(Section):
     """What the model is told, and how it is asked to reply."""
 
-    format: Annotated[Literal["action", "thought"], _WORDING | Role.FROM_DEMOS] = "action"
-    """`action` asks for the action alone, and `thought` for a `Thought:` line and then an `Action:` line."""
+    format: Annotated[Literal["action", "thought", "tool"], _WORDING | Role.FROM_DEMOS] = "action"
+    """`action` asks for the action alone, `thought` for a `Thought:` line before it, and `tool` for a tool call."""
     max_actions: Annotated[int, Field(ge=1, le=64), _WORDING | Role.FROM_DEMOS] = 1
     """The most actions in one reply."""
     constrained: Annotated[bool, _RULE | Role.PAIRED_FOR_MODELS | Role.OUR_TRAINER] = False
     """Limit sampling to the legal actions, and log their probabilities."""
     max_reply_tokens: Annotated[PositiveInt | None, _WORDING] = None
-    """With null, a reply may take 8 tokens, plus 8 for each action, 192 for a thought and 1,024 for thinking."""
+    """With null, a reply may take 8 tokens, plus 8 an action, 48 a tool call, 192 a thought and 1,024 for thinking."""
     instructions: Annotated[str | None, _WORDING] = None
     """Replaces the system message. `{reply_format}` in it becomes the paragraph on how to reply."""
     instructions_file: Annotated[str | None, _LOCAL] = None
@@ -127,8 +146,8 @@ class PromptSettings(Section):
     def reply_budget(self) -> int:
         if self.max_reply_tokens:
             return self.max_reply_tokens
-        thought_budget = 192 if self.format == "thought" else 0
-        return 8 + 8 * self.max_actions + thought_budget + self.thinking_budget
+        around_the_action = {"action": 0, "thought": 192, "tool": 48}[self.format]
+        return 8 + 8 * self.max_actions + around_the_action + self.thinking_budget
 
     @property
     def thinking_budget(self) -> int:
@@ -399,8 +418,12 @@ class TinySettings(Section):
     """Its hidden size."""
     layers: Annotated[int, Field(ge=1, le=24), Role.TRAIN | Role.SFT] = 2
     """Its number of layers."""
-    architecture: Annotated[Literal["llama", "qwen3"], Role.TRAIN | Role.SFT] = "llama"
-    """`llama` or `qwen3`."""
+    architecture: Annotated[Literal["llama", "qwen3", "qwen3_vl", "qwen2_5_vl"], Role.TRAIN | Role.SFT] = "llama"
+    """`llama`, `qwen3`, `qwen3_vl` or `qwen2_5_vl`. Unless it is given, a view with pictures chooses `qwen3_vl`."""
+
+    @property
+    def sees(self) -> bool:
+        return self.architecture.endswith("_vl")
 
 
 class Settings(Section):
@@ -447,38 +470,8 @@ class Settings(Section):
     tiny: TinySettings = TinySettings()
 
     @model_validator(mode="after")
-    def _suits_skills(self) -> Self:
-        conflicts = {
-            "prompt.max_actions=1, since the legal skills change with each": self.prompt.max_actions > 1,
-            "prompt.action_pattern=null, since they have their own parser": self.prompt.action_pattern,
-            "episode.on_unreadable=tell, since going forward is no skill": self.episode.on_unreadable != "tell",
-            "env.text_style=null, since they have their own wording": self.env.text_style,
-        }
-        for need, is_unmet in conflicts.items():
-            if self.env.actions == "skills" and is_unmet:
-                raise ValueError(f"skills need minigrid.{need}.")
-        return self
-
-    @model_validator(mode="after")
-    def _suits_constrained_choice(self) -> Self:
-        conflicts = {
-            "prompt.format=action, since a thought is free text": self.prompt.format != "action",
-            "prompt.thinking=false, since a thought is free text": self.prompt.thinking,
-            "prompt.max_actions=1, since it chooses one action": self.prompt.max_actions > 1,
-            "prompt.action_pattern=null, since a pattern lists no actions": self.prompt.action_pattern,
-            "eval.policy=hf or vllm, since an endpoint takes no token ids": self.eval.policy == "openai",
-        }
-        for need, is_unmet in conflicts.items():
-            if self.prompt.constrained and is_unmet:
-                raise ValueError(f"prompt.constrained needs minigrid.{need}.")
-        return self
-
-    @model_validator(mode="after")
-    def _suits_a_split_by_mission(self) -> Self:
-        if self.missions.held_out and self.attempts.count > 1 and self.attempts.new_layout:
-            raise ValueError(
-                "missions.held_out needs minigrid.attempts.new_layout=false, since a new layout has a new mission."
-            )
+    def _has_no_conflict(self) -> Self:
+        refuse_conflicts(self)
         return self
 
     def levels_for(self, split: str) -> list[str]:

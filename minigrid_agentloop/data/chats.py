@@ -6,6 +6,7 @@ from typing import Any
 
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.logs import read_log
+from minigrid_agentloop.data.redraw import with_pictures
 from minigrid_agentloop.episode.context import Context, Conversation
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.sequences import conversations_of
@@ -21,16 +22,17 @@ def write_chats(out_dir: Path, settings: Settings) -> None:
     records_of = _as_messages if settings.demos.chat == "messages" else _as_prompts_and_completions
     prompt_format = PromptFormat(settings)
     with rewriting_jsonl(out_dir / CHATS) as keep:
-        for _, episode in read_log(out_dir / EPISODES):
+        for episode in with_pictures((episode for _, episode in read_log(out_dir / EPISODES)), settings.env):
             for conversation in conversations_of(episode, Context(prompt_format)):
                 for record in records_of(conversation):
-                    keep(record)
+                    keep(record | ({"tools": prompt_format.tools} if prompt_format.tools else {}))
 
 
 def _trained_places(conversation: Conversation) -> list[int]:
     """Its own replies are its last ones. Those before them are history from the conversation before."""
-    first = len(conversation.messages) + 1 - 2 * len(conversation.replies)
-    return [first + 2 * number for number, (_, reply) in enumerate(conversation.replies) if reply.trained]
+    places = [place for place, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+    own = places[-len(conversation.replies) :]
+    return [place for place, (_, reply) in zip(own, conversation.replies, strict=True) if reply.trained]
 
 
 def _as_messages(conversation: Conversation) -> Iterator[dict[str, Any]]:

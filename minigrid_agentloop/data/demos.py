@@ -114,7 +114,7 @@ def _reworded(turn: Turn, prompt_format: PromptFormat) -> Reply:
     lacks_thought = settings.format == "thought" and not thought
     if not turn.readable or reply.cut_off or lacks_thought or len(turn.moves) > settings.max_actions:
         return Reply(reply.text, reply.cut_off, trained=False)
-    if settings.thinking:
+    if settings.thinking and (not prompt_format.tools or prompt_format.call_in(reply)):
         return Reply(reply.text, trained=reply.trained)
     commands = [move.command for move in turn.moves]
     return Reply(prompt_format.write_reply(commands, thought), trained=reply.trained)

@@ -1,7 +1,7 @@
-"""A model's chat template, taken apart so that a conversation can grow token by token.
+"""A conversation that grows token by token.
 
-Rendering the history again each turn would decode and re-encode sampled tokens. So the template is rendered
-once around markers, and the text between the markers is reused as the glue between messages.
+Rendering the history again each turn would decode and re-encode sampled tokens. So only what is new is encoded, with
+the glue that the model's chat template would put around it.
 """
 
 import math
@@ -10,22 +10,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from minigrid_agentloop.episode.answers import is_thought_marker
-from minigrid_agentloop.episode.types import Reply
-from minigrid_agentloop.errors import ConfigError, RunError, one_line
+from PIL import Image
 
-_MARKER = "@@message@@"
+from minigrid_agentloop.episode.answers import is_thought_marker
+from minigrid_agentloop.episode.pictures import open_picture
+from minigrid_agentloop.episode.template import Glue, Template, is_processor
+from minigrid_agentloop.episode.tools import only_call
+from minigrid_agentloop.episode.types import Call, Message, Reply
+from minigrid_agentloop.errors import ConfigError, RunError
+
 _THINK_END = "</think>"
-_THINK_TAGS = re.compile("(</?think>)")
 
 
 class ChatCodec:
     """Encodes the parts of a conversation that the model did not write, exactly as its template would."""
 
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], end_ids: Sequence[int] = ()) -> None:
-        """`end_ids` end a reply too, beside the template's end token and the tokenizer's."""
-        self._tokenizer = tokenizer
-        self._template_kwargs = template_kwargs
+    def __init__(
+        self, tokenizer: Any, template_kwargs: Mapping[str, Any], end_ids: Sequence[int] = (), pictures: bool = False
+    ) -> None:
+        """For `pictures`, `tokenizer` is the model's processor. `end_ids` end a reply too, beside the template's."""
+        if pictures and not is_processor(tokenizer):
+            raise ConfigError(
+                "This view has pictures, and the model reads only text. Choose a vision model, such as "
+                "Qwen/Qwen3-VL-4B-Instruct, or set minigrid.env.view=text or grid."
+            )
+        self._template, self._has_tools = Template(tokenizer, template_kwargs), "tools" in template_kwargs
+        self.processor: Any = tokenizer if pictures else None
+        self.tokenizer = tokenizer = tokenizer.tokenizer if is_processor(tokenizer) else tokenizer
         added = tokenizer.added_tokens_decoder
         # Qwen3's <think> and <tool_call> steer the model, though they are not flagged as special.
         self._control = {
@@ -38,26 +49,39 @@ class ChatCodec:
                 "This model's chat template is Harmony's, which splits a reply into several messages, so its turns "
                 "cannot be joined exactly. Use another model, or evaluate this one with minigrid.eval.policy=openai."
             )
-        # The parser must see where a thought begins and ends, even where those tokens are special.
-        self._unseen = {i for i, token in added.items() if token.special and not is_thought_marker(token.content)}
         self._control_starts = re.compile(f"(?={'|'.join(map(re.escape, self._control)) or '(?!)'})")
         self._encode = lru_cache(maxsize=8192)(self._encode_pieces)
+        self.write_call = lru_cache(maxsize=1024)(self._write_call)
+        self._placeholders = lru_cache(maxsize=16)(self._expand_placeholder)
         self._learn_glue()
         self.stop_ids: list[int] = sorted({self.end_id, tokenizer.eos_token_id, *end_ids} - {None})
 
-    def opening(self, instructions: str, earlier: Sequence[tuple[str, Reply]], message: str) -> list[int]:
+        # The marks of a thought and of a call are the model's to write. A parser must see them, even if special.
+        a_call = self.write_call(Call("go_to", '{"thing": "key"}')) if self._has_tools else ""
+        own = ["<think>", _THINK_END, *(token for token in self._control if token in a_call)]
+        self._own_marks = re.compile(f"({'|'.join(map(re.escape, own))})")
+        self._unseen = {
+            token_id
+            for token_id, token in added.items()
+            if token.special and token.content not in own and not is_thought_marker(token.content)
+        }
+
+    def opening(self, instructions: str, earlier: Sequence[tuple[Message, Reply]], message: Message) -> list[int]:
         """Encode a prompt from its start: the instructions, earlier turns, and the message to answer."""
         ids: list[int] = []
-        lead = (self._before_system, instructions, self._before_first_message)
-        for earlier_message, reply in earlier:
-            ids += self._encode(*lead, earlier_message, self._before_earlier_reply)
-            ids += self._as_history(self.reply_ids(reply))
-            lead = ("", "", self._after_reply)
-        return [*ids, *self._encode(*lead, message, self._before_reply)]
+        for shown, reply in [*earlier, (message, None)]:
+            glue = self._glue_of(shown)
+            lead = ("", "", glue.after_reply) if ids else (glue.before_system, instructions, glue.before_first_message)
+            ending = glue.before_earlier_reply if reply else glue.before_reply
+            ids += self._encode(*lead[:2], self._with_picture(lead[2], shown), glue.escaped(shown.text), ending)
+            if reply:
+                ids += self._as_history(self.reply_ids(reply))
+        return ids
 
-    def continuation(self, last_id: int, message: str) -> list[int]:
+    def continuation(self, last_id: int, message: Message) -> list[int]:
         """Encode what lies between one reply and the next, closing the first if it was cut off."""
-        ids = self._encode(self._after_reply, message, self._before_reply)
+        glue = self._glue_of(message)
+        ids = self._encode(self._with_picture(glue.after_reply, message), glue.escaped(message.text), glue.before_reply)
         return list(ids[ids.index(self.end_id) + 1 :] if last_id == self.end_id else ids)
 
     def reply_ids(self, reply: Reply) -> Sequence[int]:
@@ -65,58 +89,83 @@ class ChatCodec:
         if reply.token_ids is not None:
             return reply.token_ids
         text = reply.text.removeprefix(self._opened_thought)
+        call = only_call(reply) if self._has_tools else None
+        if call:
+            thought, thought_end, _ = text.rpartition(_THINK_END)
+            text = (f"{thought}{thought_end}\n\n" if thought_end else "") + self.write_call(call)
         if self._opened_thought and "think>" not in reply.text and not reply.cut_off:
             text = f"{_THINK_END}\n\n{text}"  # the prompt has opened a thought, and an answer belongs after it
-        pieces = _THINK_TAGS.split(text)  # these two are the model's to write
-        return [*self._encode("", *pieces), *([] if reply.cut_off else [self.end_id])]
+        return [*self.written_ids(text), *([] if reply.cut_off else [self.end_id])]
+
+    def written_ids(self, text: str) -> Sequence[int]:
+        """The ids of a text that is the model's own."""
+        return self._encode("", *self._own_marks.split(text))
+
+    def with_single_placeholders(self, ids: Sequence[int], pictures: Iterable[bytes]) -> list[int]:
+        """For vLLM, which expands each picture's placeholder itself."""
+        single, start = list(ids), 0
+        for picture in pictures:
+            run = list(self._encode(self._placeholders(open_picture(picture).size)))
+            while single[start : start + len(run)] != run:
+                start = single.index(run[0], start + 1)
+            single[start : start + len(run)] = self._encode(self.processor.image_token)
+            start += 1
+        return single
 
     def decode_reply(self, token_ids: Sequence[int], logprobs: Sequence[float] | None = None) -> Reply:
         """Add to sampled ids the text that the parser and the logs need. The text is never encoded again."""
         refuse_nan(logprobs or ())
         ended = token_ids[-1] in self.stop_ids
         written = token_ids[:-1] if ended else token_ids
-        text = self._tokenizer.decode([token for token in written if token not in self._unseen])
+        text = self.tokenizer.decode([token for token in written if token not in self._unseen])
         return Reply(self._opened_thought + text, cut_off=not ended, token_ids=token_ids, logprobs=logprobs)
 
     def _learn_glue(self) -> None:
-        glue = self._render(_MARKER, [_MARKER] * 3).split(_MARKER)
-        samples = ["One.", "Two.", "Three.", "Four.", "Five."]
-        if len(glue) != 5 or self._render("Zero.", samples) != "".join(
-            piece + text for piece, text in zip([*glue[:4], *glue[2:]], ["Zero.", *samples, ""], strict=True)
-        ):
-            raise ConfigError(
-                "This model's chat template does not write each turn the same way, so its turns cannot be "
-                "joined exactly. Give another with actor_rollout_ref.model.custom_chat_template."
-            )
-        self._before_system, self._before_first_message, self._before_earlier_reply = glue[:3]
-        self._after_reply, self._before_reply = glue[3:]
-        closers = [token for token in self._encode(self._after_reply) if token in self._control.values()]
+        plain = self._template.user_glue(with_picture=False)
+        closers = [token for token in self._encode(plain.after_reply) if token in self._control.values()]
         if not closers:
             raise ConfigError("This model's chat template ends a reply with no special token. Use a chat model.")
         self.end_id: int = closers[0]
-        self._opened_thought = "<think>" if self._before_reply.rstrip().endswith("<think>") else ""
-        thoughtful = self._render("", ["One.", f"<think>{_MARKER}{_THINK_END}Two.", "Three."])
-        self._dropped_thought_end = None if _MARKER in thoughtful else self._control.get(_THINK_END)
+        self._end_token = self.tokenizer.convert_ids_to_tokens(self.end_id)
+        self._opened_thought = "<think>" if plain.before_reply.rstrip().endswith("<think>") else ""
+        self._dropped_thought_end = None if self._template.keeps_thoughts() else self._control.get(_THINK_END)
 
-    def _render(self, instructions: str, texts: list[str]) -> str:
-        turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-        with_system = [{"role": "system", "content": instructions}, *turns]
-        without_system = [{"role": "user", "content": f"{instructions}\n\n{texts[0]}"}, *turns[1:]]
-        for messages in (with_system, without_system):
-            try:
-                return self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
+        self._glue = {(False, False): plain}  # by whether a message is a tool's result, and has a picture
+        if self.processor:
+            self._glue[False, True] = self._template.user_glue(with_picture=True)
+        for _, with_picture in list(self._glue) if self._has_tools else ():
+            self._glue[True, with_picture] = self._template.tool_glue(with_picture, self._end_token)
+        for (_, with_picture), glue in self._glue.items():
+            if with_picture and glue.after_reply.count(self.processor.image_token) != 1:
+                raise ConfigError(
+                    "This model's chat template does not put a picture into each kind of message. Give another with "
+                    "actor_rollout_ref.model.custom_chat_template, or set minigrid.prompt.format=action."
                 )
-            except Exception as error:  # a template is a program, and raises what it likes
-                cause = one_line(error)
-        raise ConfigError(f"This model has no usable chat template ({cause}). Use a chat or instruct model.")
+
+    def _glue_of(self, message: Message) -> Glue:
+        return self._glue[message.is_tool_result, message.picture is not None]
+
+    def _write_call(self, call: Call) -> str:
+        return self._template.write_call(call, self._glue[False, False], self._end_token)
+
+    def _with_picture(self, glue: str, message: Message) -> str:
+        if message.picture is None:
+            return glue
+        return glue.replace(self.processor.image_token, self._placeholders(open_picture(message.picture).size))
+
+    def _expand_placeholder(self, size: tuple[int, int]) -> str:
+        """What the processor makes of one placeholder, which depends on the picture's size alone."""
+        inputs = self.processor(
+            text=[self.processor.image_token], images=[Image.new("RGB", size)], add_special_tokens=False
+        )
+        return self.tokenizer.decode(inputs["input_ids"][0])
 
     def _as_history(self, ids: Sequence[int]) -> list[int]:
         """Trim an earlier reply as the template would, by slicing its ids."""
         kept = list(ids[:-1] if ids[-1] in self.stop_ids else ids) if ids else []
         if self._dropped_thought_end in kept:
             kept = kept[len(kept) - kept[::-1].index(self._dropped_thought_end) :]
-            while kept and not self._tokenizer.decode(kept[:1]).strip("\n"):
+            while kept and not self.tokenizer.decode(kept[:1]).strip("\n"):
                 del kept[0]
         return kept
 
@@ -130,7 +179,7 @@ class ChatCodec:
                 chunks.append("")
                 start = match.start() + 1
             chunks[-1] += piece[start:]
-        return tuple(token for chunk in chunks for token in self._tokenizer.encode(chunk, add_special_tokens=False))
+        return tuple(token for chunk in chunks for token in self.tokenizer.encode(chunk, add_special_tokens=False))
 
 
 def refuse_nan(logprobs: Iterable[float]) -> None:

@@ -1,14 +1,15 @@
 """What the model sees. One growing sequence until a limit; then a new one that starts with the last few turns."""
 
+import json
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from minigrid_agentloop.episode.answers import without_thoughts
+from minigrid_agentloop.episode.messages import Chat, assistant_message, estimate_tokens, with_message
 from minigrid_agentloop.episode.prompts import CHARACTERS_PER_TOKEN, PromptFormat, heading
-from minigrid_agentloop.episode.types import Episode, Reply
+from minigrid_agentloop.episode.types import Episode, Message, Reply
 from minigrid_agentloop.errors import EpisodeError
 
-_TOKENS_AROUND_A_MESSAGE = 8
 _MARGIN = 1.1  # over an endpoint's own count, for text that is denser than what it has counted
 _BLANK = "(nothing)"  # endpoints refuse an empty message
 
@@ -17,14 +18,13 @@ _BLANK = "(nothing)"  # endpoints refuse an empty message
 class Conversation:
     """What becomes one sequence, from the instructions on. Without a tokenizer it has no ids."""
 
-    messages: list[dict[str, str]]
+    messages: Chat
     token_ids: list[int]
     # Each reply that was given here, with its position in `token_ids`.
     replies: list[tuple[int, Reply]] = field(default_factory=list)
-
-
-def _estimate(messages: list[dict[str, str]]) -> float:
-    return sum(len(message["content"]) / CHARACTERS_PER_TOKEN + _TOKENS_AROUND_A_MESSAGE for message in messages)
+    # Each picture, with a position that is after the reply before it, and not after the picture.
+    pictures: list[tuple[int, bytes]] = field(default_factory=list)
+    last_text: str = ""  # of the last message
 
 
 class PromptTooLong(EpisodeError):
@@ -43,10 +43,12 @@ class Context:
         self._format = prompt_format
         self._codec = prompt_format.codec
         self._limits = prompt_format.context
-        self._recent: deque[tuple[str, Reply]] = deque(maxlen=self._limits.keep_turns)
-        self._heading = self._observation = ""
+        self._recent: deque[tuple[Message, Reply]] = deque(maxlen=self._limits.keep_turns)
+        self._heading, self._message = "", Message("")
+        self._awaits_result = False  # of a tool call
         self._reply_budget = 0
         self._tokens_per_estimated = 1.0
+        self._tokens_of_tools = sum(len(json.dumps(tool)) for tool in prompt_format.tools) / CHARACTERS_PER_TOKEN
         self._conversation = Conversation([], [])
 
     def begin(self, attempt: Episode) -> None:
@@ -55,12 +57,13 @@ class Context:
             self._recent.clear()
             self._conversation = Conversation([], [])
 
-    def show(self, observation: str, reply_budget: int | None = None) -> Conversation:
+    def show(self, observation: str, reply_budget: int | None = None, picture: bytes | None = None) -> Conversation:
         """Add an observation, and return the conversation that now ends in a prompt for the reply to it."""
-        self._observation, usual_budget = observation.strip(), self._format.settings.reply_budget
+        text, usual_budget = observation.strip(), self._format.settings.reply_budget
         if not self._codec:
-            self._observation = self._observation or _BLANK
+            text = text if text or picture else _BLANK
             reply_budget = max(reply_budget or 0, usual_budget)  # an endpoint is never given less than the usual
+        self._message = Message(text, picture, is_tool_result=self._awaits_result)
         self._reply_budget = reply_budget or usual_budget
         if not self._extend():
             self._conversation = self._start_conversation()
@@ -73,32 +76,40 @@ class Context:
             conversation.token_ids += self._codec.reply_ids(reply)
         else:
             if reply.usage and reply.usage[0]:
-                self._tokens_per_estimated = _MARGIN * reply.usage[0] / _estimate(conversation.messages)
-            reply = Reply(without_thoughts(reply.text) or _BLANK)  # as a chat template would trim its history
-        conversation.messages.append({"role": "assistant", "content": reply.text})
-        self._recent.append((self._observation, reply))
+                self._tokens_per_estimated = _MARGIN * reply.usage[0] / self._estimate(conversation.messages)
+            reply = replace(reply, text=without_thoughts(reply.text) or _BLANK)  # as a template would trim its history
+        call = self._format.call_in(reply)
+        conversation.messages.append(assistant_message(reply.text, call, len(conversation.messages)))
+        self._recent.append((self._message, reply))
+        self._awaits_result = call is not None
 
     @property
     def _room_for_prompt(self) -> int:
         return self._limits.max_tokens - self._reply_budget
 
-    def _fits_by_estimate(self, messages: list[dict[str, str]]) -> bool:
-        return self._tokens_per_estimated * _estimate(messages) <= self._room_for_prompt
+    def _estimate(self, messages: Chat) -> float:
+        return self._tokens_of_tools + estimate_tokens(messages)
+
+    def _fits_by_estimate(self, messages: Chat) -> bool:
+        return self._tokens_per_estimated * self._estimate(messages) <= self._room_for_prompt
 
     def _extend(self) -> bool:
-        conversation, message = self._conversation, {"role": "user", "content": self._observation}
+        conversation, message = self._conversation, self._message
         if not conversation.replies or len(conversation.replies) == self._limits.max_turns:
             return False
+        messages, start = with_message(conversation.messages, message), len(conversation.token_ids)
         if self._codec:
-            ids = self._codec.continuation(conversation.token_ids[-1], self._observation)
+            ids = self._codec.continuation(conversation.token_ids[-1], message)
             length, response_start = len(conversation.token_ids) + len(ids), conversation.replies[0][0]
             response = length - response_start + self._reply_budget
             if length > self._room_for_prompt or response > (self._limits.max_response_tokens or response):
                 return False
             conversation.token_ids += ids
-        elif not self._fits_by_estimate([*conversation.messages, message]):
+        elif not self._fits_by_estimate(messages):
             return False
-        conversation.messages.append(message)
+        conversation.messages, conversation.last_text = messages, message.text
+        if message.picture:
+            conversation.pictures.append((start, message.picture))
         return True
 
     def _start_conversation(self) -> Conversation:
@@ -116,13 +127,14 @@ class Context:
             raise PromptTooLong(len(conversation.token_ids), room, "data.max_prompt_length")
         raise PromptTooLong(len(conversation.token_ids) + self._reply_budget, limits.max_tokens)
 
-    def _conversation_after(self, kept: list[tuple[str, Reply]]) -> Conversation:
-        texts = [*(observation for observation, _ in kept), self._observation]
-        texts[0] = (self._heading + texts[0]).strip()
-        earlier = [(text, reply) for text, (_, reply) in zip(texts, kept, strict=False)]
-        messages = [{"role": "system", "content": self._format.instructions}]
-        for text, reply in earlier:
-            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply.text}]
-        messages.append({"role": "user", "content": texts[-1]})
-        ids = self._codec.opening(self._format.instructions, earlier, texts[-1]) if self._codec else []
-        return Conversation(messages, ids)
+    def _conversation_after(self, kept: list[tuple[Message, Reply]]) -> Conversation:
+        shown = [*(message for message, _ in kept), self._message]
+        shown[0] = Message((self._heading + shown[0].text).strip(), shown[0].picture)  # no call comes before it
+        earlier = [(message, reply) for message, (_, reply) in zip(shown, kept, strict=False)]
+        messages: Chat = [{"role": "system", "content": self._format.instructions}]
+        for message, reply in earlier:
+            messages = with_message(messages, message)
+            messages.append(assistant_message(reply.text, self._format.call_in(reply), len(messages)))
+        ids = self._codec.opening(self._format.instructions, earlier, shown[-1]) if self._codec else []
+        pictures = [(0, message.picture) for message in shown if message.picture]
+        return Conversation(with_message(messages, shown[-1]), ids, pictures=pictures, last_text=shown[-1].text)

@@ -127,9 +127,9 @@ class _Player:
             self._context.add_reply(reply)
             commands = rules.prompt_format.parse(reply, seen.legal_actions)
             told, (to_play, notice) = notice, _decide(commands, reply, rules)
-            state = seen.state_hash
+            state, picture = seen.state_hash, seen.picture
             moves, seen = await _make_moves(to_play, seen, self._env)
-            episode.turns.append(Turn(text, reply, bool(commands), moves, state, told))
+            episode.turns.append(Turn(text, reply, bool(commands), moves, state, told, picture))
             episode.final_observation = seen.text
             if seen.done:
                 if seen.reward > rules.limits.success_above:
@@ -146,10 +146,18 @@ class _Player:
         episode.rewrite = Rewrite(request, reply, budget, notebook)
 
     async def _ask(self, text: str, seen: Observation, task: Task, rewrite_budget: int | None = None) -> Reply:
-        conversation = self._context.show(text, rewrite_budget)
-        messages, token_ids = conversation.messages.copy(), conversation.token_ids.copy()
-        choices = () if rewrite_budget else self._rules.prompt_format.choices(seen.legal_actions)
-        prompt = Prompt(messages, token_ids, seen, task, self._replies, rewrite_budget, choices=choices)
+        conversation = self._context.show(text, rewrite_budget, None if rewrite_budget else seen.picture)
+        prompt = Prompt(
+            conversation.messages.copy(),
+            conversation.token_ids.copy(),
+            seen,
+            task,
+            self._replies,
+            rewrite_budget,
+            choices=() if rewrite_budget else self._rules.prompt_format.choices(seen.legal_actions),
+            text=conversation.last_text,
+            pictures=tuple(picture for _, picture in conversation.pictures),
+        )
         self._replies += 1
         return await self._policy.reply(prompt)
 
@@ -168,7 +176,9 @@ async def _make_moves(commands: list[str], seen: Observation, env: Environment) 
     moves = []
     for command in commands:
         before, seen = seen, await env.step(command)
-        unchanged = (seen.state_hash or seen.text) == (before.state_hash or before.text)
+        unchanged = (seen.state_hash or (seen.text, seen.picture)) == (
+            before.state_hash or (before.text, before.picture)
+        )
         moves.append(Move(command, seen.reward, wasted=unchanged and seen.reward <= 0, steps=seen.steps))
         if seen.done:
             break

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from minigrid_agentloop.config.settings import MemorySettings, Settings
+from minigrid_agentloop.config.settings import EnvSettings, MemorySettings, Settings
 from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.chat import ChatCodec
 from minigrid_agentloop.episode.parsing import parse_commands, parse_pattern, parse_skill
-from minigrid_agentloop.episode.types import Episode, Reply
+from minigrid_agentloop.episode.tools import call_for, command_of, declared_tools, only_call, write_call
+from minigrid_agentloop.episode.types import Call, Episode, Reply
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import read_user_text
 
@@ -17,7 +18,7 @@ MAX_INSTRUCTION_BYTES = 64 * 1024
 CHARACTERS_PER_TOKEN = 3  # the estimate where there is no tokenizer
 INSTRUCTIONS = """\
 You are in a grid world. Complete the mission in as few steps as you can.
-You see only what is ahead and to the sides. Places are counted in cells from where you stand.
+{sight}
 
 Actions:
 turn left, turn right: turn on the spot
@@ -56,8 +57,11 @@ class PromptFormat:
         self.context = settings.context
         self._has_skills = settings.env.actions == "skills"
         self.instructions = load_instructions(settings).replace("{reply_format}", self._reply_format()).strip()
-        template_kwargs = {"enable_thinking": prompt.thinking, **prompt.template_kwargs}
-        self.codec = None if tokenizer is None else ChatCodec(tokenizer, template_kwargs, end_ids)
+        self.tools = declared_tools(settings)
+        options = {"enable_thinking": prompt.thinking, **prompt.template_kwargs}
+        if self.tools:
+            options["tools"] = self.tools
+        self.codec = None if tokenizer is None else ChatCodec(tokenizer, options, end_ids, settings.env.has_pictures)
 
     def require_codec(self) -> ChatCodec:
         if self.codec is None:
@@ -67,7 +71,14 @@ class PromptFormat:
     def count_tokens(self, text: str) -> float:
         return len(self.codec.reply_ids(Reply(text, cut_off=True))) if self.codec else len(text) / CHARACTERS_PER_TOKEN
 
+    def call_in(self, reply: Reply) -> Call | None:
+        return only_call(reply) if self.tools else None
+
     def parse(self, reply: Reply, legal_actions: Sequence[str] = ()) -> list[str]:
+        if self.tools:
+            call = only_call(reply)
+            command = command_of(call) if call else None
+            return [command] if command and command in (legal_actions if self._has_skills else COMMANDS) else []
         if self._has_skills:
             skill = parse_skill(reply.text, reply.cut_off)
             return [skill] if skill and skill in legal_actions else []
@@ -79,9 +90,11 @@ class PromptFormat:
         """The replies to which sampling is limited, if it is."""
         return (legal_actions if self._has_skills else COMMANDS) if self.settings.constrained else ()
 
-    def write_reply(self, commands: list[str], thought: str) -> str:
+    def write_reply(self, commands: list[str], thought: str = "") -> str:
         """Word a reply the way that the instructions ask for it."""
         answer = ", ".join(commands)
+        if self.tools:
+            return write_call(call_for(answer))
         return f"Thought: {thought}\nAction: {answer}" if self.settings.format == "thought" else answer
 
     def invalid_action_notice(self, reply: Reply, fallback: str | None) -> str:
@@ -91,12 +104,14 @@ class PromptFormat:
         cause = "was too long" if reply.cut_off else "held no single clear action"
         outcome = f"you did: {fallback}" if fallback else "nothing happened"
         choices = "" if self.settings.action_pattern or self._has_skills else f" Choose from: {', '.join(COMMANDS)}."
-        return f"Your reply {cause}, so {outcome}.{choices}"
+        return f"Your reply {cause}, so {outcome}.{' Call one of the tools.' if self.tools else choices}"
 
     def surplus_notice(self) -> str:
         return f"Only your first {self.settings.max_actions} actions were taken."
 
     def _reply_format(self) -> str:
+        if self.settings.format == "tool":
+            return "Each action is a tool. Call exactly one in each reply."
         limit = self.settings.max_actions
         wanted = "one action" if limit == 1 else f"up to {limit} actions, separated by commas"
         if self.settings.format == "thought":
@@ -131,13 +146,28 @@ def _ending(attempt: Episode) -> str:
 
 
 def load_instructions(settings: Settings) -> str:
-    prompt, built_in = settings.prompt, SKILL_INSTRUCTIONS if settings.env.actions == "skills" else INSTRUCTIONS
+    prompt, env = settings.prompt, settings.env
+    built_in = SKILL_INSTRUCTIONS if env.actions == "skills" else INSTRUCTIONS.replace("{sight}", _sight(env))
     if prompt.instructions_file is None:
         return built_in if prompt.instructions is None else prompt.instructions
     text = read_user_text(Path(prompt.instructions_file).expanduser(), MAX_INSTRUCTION_BYTES).strip()
     if not text:
         raise ConfigError(f"{prompt.instructions_file} is empty. Write instructions there, or unset the key.")
     return text
+
+
+def _sight(env: EnvSettings) -> str:
+    """How to read the view."""
+    sentences = ["You see the whole map." if env.whole_map else "You see only what is ahead and to the sides."]
+    if "text" in env.view:
+        sentences.append("Places are counted in cells from where you stand.")
+    if env.view == "grid":
+        sentences.append("On the map you are the arrow, and you face where it points.")
+    if env.has_pictures:
+        sentences.append("In the picture you are the red triangle, and you face where it points.")
+    if env.has_pictures and not env.whole_map:
+        sentences.append("What you carry is drawn under you.")
+    return " ".join(sentences)
 
 
 def unfilled_placeholders(settings: Settings) -> Iterator[str]:

@@ -20,6 +20,7 @@ class TokenSequence:
     logprobs: list[float]
     # Under constrained choice: the place of a token in the response, and the ids among which it was drawn.
     allowed_ids: list[tuple[int, Sequence[int]]] = field(default_factory=list)
+    pictures: list[bytes] = field(default_factory=list)  # one for each run of placeholders
 
     @property
     def reply_tokens(self) -> list[int]:
@@ -45,20 +46,20 @@ def conversations_of(episode: Episode, context: Context) -> list[Conversation]:
     conversations = []
     for attempt in episode.attempts:
         context.begin(attempt)
-        for message, reply, budget in _exchanges(attempt):
-            conversation = context.show(message, budget)
+        for text, picture, reply, budget in _exchanges(attempt):
+            conversation = context.show(text, budget, picture)
             if not conversation.replies:
                 conversations.append(conversation)
             context.add_reply(reply)
     return [each for each in conversations if any(reply.trained for _, reply in each.replies)]
 
 
-def _exchanges(attempt: Episode) -> Iterator[tuple[str, Reply, int | None]]:
-    """Each message, its reply, and the reply's budget where that is not the usual one."""
+def _exchanges(attempt: Episode) -> Iterator[tuple[str, bytes | None, Reply, int | None]]:
+    """Each message's text and picture, its reply, and the reply's budget where that is not the usual one."""
     for turn in attempt.turns:
-        yield turn.observation, turn.reply, None
+        yield turn.observation, turn.picture, turn.reply, None
     if attempt.rewrite:
-        yield attempt.rewrite.request, attempt.rewrite.reply, attempt.rewrite.budget
+        yield attempt.rewrite.request, None, attempt.rewrite.reply, attempt.rewrite.budget
 
 
 def _mark_replies(conversation: Conversation, codec: ChatCodec) -> TokenSequence:
@@ -73,4 +74,5 @@ def _mark_replies(conversation: Conversation, codec: ChatCodec) -> TokenSequence
         if reply.logprobs is not None:
             logprobs[start:end] = reply.logprobs
         allowed_ids += enumerate(reply.allowed_ids or (), start - first)
-    return TokenSequence(ids[:first], ids[first:end], mask[first:end], logprobs[first:end], allowed_ids)
+    pictures = [picture for position, picture in conversation.pictures if position < end]
+    return TokenSequence(ids[:first], ids[first:end], mask[first:end], logprobs[first:end], allowed_ids, pictures)

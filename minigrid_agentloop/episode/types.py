@@ -20,7 +20,7 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """A server's answer to a reset or a step. Only `text` and `mission` reach the model."""
+    """A server's answer to a reset or a step. Only `text`, `mission` and `picture` reach the model."""
 
     text: str
     mission: str = ""
@@ -34,13 +34,31 @@ class Observation:
     legal_actions: tuple[str, ...] = ()  # with skills
     steps: int = 1  # that the last command took
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    picture: bytes | None = None  # a PNG
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """What the model is shown in one turn."""
+
+    text: str
+    picture: bytes | None = None
+    is_tool_result: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A tool call, as the model made it."""
+
+    name: str
+    arguments: str = "{}"  # JSON
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """What a policy answers: the same conversation as chat messages and, given a tokenizer, as ids."""
 
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
     token_ids: list[int]
     observation: Observation
     task: Task
@@ -48,6 +66,8 @@ class Prompt:
     rewrite_budget: int | None = None  # where a new notebook is wanted rather than an action, its limit in tokens
     draw: int = 0  # tells repeated plays of one task apart
     choices: tuple[str, ...] = ()  # under constrained choice, the replies that may be given
+    text: str = ""  # of the last message
+    pictures: tuple[bytes, ...] = ()  # one for each run of placeholders in `token_ids`
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +83,7 @@ class Reply:
     # Under constrained choice:
     allowed_ids: Sequence[Sequence[int]] | None = None  # for each token, those among which it was drawn
     probabilities: Mapping[str, float] | None = None  # by action
+    calls: tuple[Call, ...] | None = None  # where the policy has read its own tool calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +106,7 @@ class Turn:
     moves: tuple[Move, ...]
     state: str | None = None  # the server's hash of the state in which the turn began
     notice: str = ""  # our own words, with which `observation` begins
+    picture: bytes | None = field(default=None, repr=False, compare=False)  # a PNG, which is not logged
 
     @property
     def view(self) -> str:

@@ -5,6 +5,7 @@ import inspect
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from minigrid_agentloop.evaluation.run import evaluate_player
 from minigrid_agentloop.evaluation.setup import Player
 from minigrid_agentloop.storage.run_folder import EPISODES
 
-ReplyFunction = Callable[[list[dict[str, str]]], str | Awaitable[str]]
+ReplyFunction = Callable[[list[dict[str, Any]]], str | Awaitable[str]]
 
 
 def evaluate(
@@ -104,7 +105,7 @@ class _FunctionPolicy:
         self._function = function
 
     async def reply(self, prompt: Prompt) -> Reply:
-        messages = [dict(message) for message in prompt.messages]  # the function may change what it is given
+        messages = deepcopy(prompt.messages)  # the function may change what it is given
         answer = await asyncio.to_thread(self._call, messages)
         with _carrying_exceptions():
             text = await answer if inspect.isawaitable(answer) else answer
@@ -112,7 +113,7 @@ class _FunctionPolicy:
             raise ConfigError(f"The policy returned a {type(text).__name__}. Return the reply's text, as a str.")
         return Reply(text)
 
-    def _call(self, messages: list[dict[str, str]]) -> str | Awaitable[str]:
+    def _call(self, messages: list[dict[str, Any]]) -> str | Awaitable[str]:
         with _carrying_exceptions():
             return self._function(messages)
 

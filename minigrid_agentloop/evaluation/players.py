@@ -22,7 +22,8 @@ from minigrid_agentloop.models.devices import query_gpus
 from minigrid_agentloop.policies.bot import BotPolicy
 from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.policies.random import RandomPolicy
-from minigrid_agentloop.policies.vllm_process import prepare_environment
+from minigrid_agentloop.policies.sampling import check_tool_parser
+from minigrid_agentloop.policies.vllm_process import output_to, prepare_environment
 from minigrid_agentloop.storage.inheritance import settings_from
 from minigrid_agentloop.storage.trained import read_note
 
@@ -89,26 +90,30 @@ async def _open_model(
 ) -> AsyncIterator[tuple[Policy, Rules]]:
     uses_vllm, trusted = settings.eval.policy == "vllm", settings.eval.trust_remote_code
     require(*("vllm", "gpu") if uses_vllm else ("peft", "hf"))
-    from transformers import AutoTokenizer
     from transformers.utils import logging
 
     from minigrid_agentloop.models.shards import unpack_checkpoint
+    from minigrid_agentloop.sampler.loading import load_tokenizer
 
     logging.disable_progress_bar()
     try:
-        tokenizer = await asyncio.to_thread(AutoTokenizer.from_pretrained, player.model, trust_remote_code=trusted)
+        tokenizer = await asyncio.to_thread(
+            load_tokenizer, str(player.model), settings.env.has_pictures, trusted, player.chat_template
+        )
     except Exception as error:  # the hub's and the loaders' errors share no base
         raise ConfigError(f"Cannot load the model {player.model}: {one_line(error)}") from None
-    tokenizer.chat_template = player.chat_template or tokenizer.chat_template
     rules = Rules.from_settings(settings, tokenizer, listed_end_ids(str(player.model)))
     with tempfile.TemporaryDirectory(prefix="minigrid-") as scratch:
         model, adapter = str(player.model), player.adapter
         if player.checkpoint:
             model, adapter = unpack_checkpoint(player.checkpoint, model, Path(scratch), trusted)
             tokenizer.save_pretrained(scratch)
+        if uses_vllm and prepare_environment(has_gpu=bool(query_gpus())):
+            say("There is no GPU, so vLLM runs on the CPU, as in a rehearsal.")
+        if rules.prompt_format.tools:
+            with output_to(Path(scratch, "import.log")):  # importing verl warns of engines that are not used here
+                await check_tool_parser(rules.prompt_format)
         if uses_vllm:
-            if prepare_environment(has_gpu=bool(query_gpus())):
-                say("There is no GPU, so vLLM runs on the CPU, as in a rehearsal.")
             from minigrid_agentloop.policies.vllm import VllmPolicy
 
             async with VllmPolicy(model, adapter, rules.prompt_format, settings, Path(scratch, "log")) as policy:

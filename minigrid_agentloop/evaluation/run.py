@@ -43,6 +43,7 @@ async def evaluate_player(
     """Return the episodes' scores and their summary. The policy is opened only if `out_dir` still lacks an episode."""
     notebooks = notebooks_for(player, settings)
     name = f"{player.name}, memory blanked" if settings.memory.blank else player.name
+    name += ", pictures blanked" * settings.env.blank_pictures
     described = describe_settings("eval", settings, out_dir) | {"player": player.describe() | {"name": name}}
     described["notebooks"] = [notebooks[each] for each in sorted(notebooks)]
     check_same_run(out_dir, described)
@@ -166,7 +167,7 @@ class Evaluation:
         if ADVICE not in (await self.server.wake()).offers:
             return None
         # A yardstick is not worth the episode.
-        with self.server.environment(ADVICE, single_moves=True) as env, suppress(RunError):
+        with self.server.environment(ADVICE, plain=True) as env, suppress(RunError):
             return await play(task, env, BotPolicy(self._bot_rules.prompt_format), self._bot_rules)
         return None
 

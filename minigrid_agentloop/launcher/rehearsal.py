@@ -34,6 +34,8 @@ def _changes(config: Config) -> dict[str, Any]:
     table = yaml.safe_load((CONFIG_DIR / "rehearsal.yaml").read_text())
     changes = {} if _is_small_and_local(config.get(MODEL)) else table["with_the_tiny_model"]
     changes |= table["always"]
+    if config.was_typed("minigrid.tiny.architecture"):
+        changes.pop("minigrid.tiny.architecture", None)
     libraries = config.get(_LIBRARIES) or []
     changes[_LIBRARIES] = [*([libraries] if isinstance(libraries, str) else libraries), _CPU_ENGINE]
     if is_local(config):

@@ -33,6 +33,7 @@ from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
+from minigrid_agentloop.rl.requirements import VISION_TOWER
 from minigrid_agentloop.storage.inheritance import inherit
 from minigrid_agentloop.storage.run_folder import choose_out_dir, read_run
 from minigrid_agentloop.storage.trained import SFT_MODEL, exported_model, read_note
@@ -74,7 +75,7 @@ def with_derived_values(config: Config, prefix: str = "") -> Config:
         config = config.with_values({"minigrid.val_levels": level_names(config.settings, "val")})
     config = config.with_values({"minigrid.out_dir": str(_out_dir(config, prefix))})
     unset = {key: value for key, value in _defaults(config).items() if config.get(key) is None}
-    config = config.with_values(unset | _absolute_paths(config) | _attention(config))
+    config = config.with_values(unset | _absolute_paths(config) | _attention(config) | _for_pictures(config))
     config = config.with_values(_curriculum_levels(config.settings, other_sources(config)))
     if other_sources(config, SPLITS) and not config.was_given(_REWARD_WORKERS):
         config = config.with_values({_REWARD_WORKERS: 1})
@@ -121,7 +122,7 @@ def _with_demonstrations(config: Config) -> Config:
     ours = config.settings
     for folder, stored in sets.items():
         theirs = Settings.parse(stored["minigrid"])
-        for key in ("actions", "text_style", "level_kwargs"):
+        for key in ("actions", "text_style", "view", "whole_map", "level_kwargs"):
             there, here = getattr(theirs.env, key), getattr(ours.env, key)
             if there != here:
                 raise ConfigError(f"{folder} has {key} {there}, and this run {here}. Make the two agree.")
@@ -196,3 +197,11 @@ def _absolute_paths(config: Config) -> dict[str, Any]:
 def _attention(config: Config) -> dict[str, Any]:
     has_flash = config.get("trainer.device") == "cuda" and is_installed("flash_attn")
     return {ATTENTION: "flash_attention_2"} if has_flash and not config.was_given(ATTENTION) else {}
+
+
+def _for_pictures(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = {"actor_rollout_ref.model.exclude_modules": VISION_TOWER}
+    if config.get(MODEL) == TINY:
+        values |= {"minigrid.tiny.architecture": "qwen3_vl", "minigrid.env.tile_size": 8}
+    unset = {key: value for key, value in values.items() if not config.was_given(key)}
+    return unset if config.settings.env.has_pictures else {}

@@ -16,6 +16,7 @@ from minigrid_agentloop.config.compose import ENV_VARS, MODEL, TINY, Config
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.demos import in_format
 from minigrid_agentloop.data.logs import read_log
+from minigrid_agentloop.data.redraw import with_pictures
 from minigrid_agentloop.data.splits import Start
 from minigrid_agentloop.episode.context import PromptTooLong
 from minigrid_agentloop.episode.prompts import PromptFormat
@@ -78,10 +79,13 @@ def _prepare(config: Config, logs: list[Path], report: Report) -> tuple[str, int
     if not any(turn.reply.trained for episode in episodes for turn in episode.turns):
         raise ConfigError("No demonstration has a reply for these minigrid.levels and this minigrid.prompt.format.")
     path = config.get(MODEL)
+    if path != TINY and settings.env.has_pictures:
+        inspect_model(config, path)  # before the pictures, which take a while
+    episodes = list(with_pictures(episodes, settings.env))
     if path == TINY:
         path = str(out_dir / TINY_FOLDER)
         if not Path(path).exists() or not last_saved_step(config):
-            _make_tiny_model(Path(path), settings, episodes, wording)
+            _make_tiny_model(Path(path), settings, episodes)
     model = inspect_model(config, path)
     report("disk", machine.check_disk(config, model.weight_bytes, lora_rank(config), exports=True))
     prompt_format = PromptFormat(settings, model.tokenizer)
@@ -106,9 +110,10 @@ def _prepare(config: Config, logs: list[Path], report: Report) -> tuple[str, int
     return str(download_model(path)), steps
 
 
-def _make_tiny_model(folder: Path, settings: Settings, episodes: list[Episode], wording: PromptFormat) -> None:
+def _make_tiny_model(folder: Path, settings: Settings, episodes: list[Episode]) -> None:
     """Replies are dealt out anew, so that before fine-tuning it knows only how one is worded."""
-    from minigrid_agentloop.models import tiny  # imports torch
+    from minigrid_agentloop.models.tiny import make_model  # imports torch
+    from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer
 
     chance = random.Random(settings.seed)
     sample = chance.sample(episodes, min(len(episodes), _EPISODES_FOR_TINY))
@@ -116,7 +121,7 @@ def _make_tiny_model(folder: Path, settings: Settings, episodes: list[Episode], 
     dealt = [
         replace(each, turns=[replace(turn, reply=chance.choice(replies)) for turn in each.turns[:8]]) for each in sample
     ]
-    tiny.make_model(folder, tiny.make_tokenizer(sample, wording.instructions), dealt, settings)
+    make_model(folder, make_tokenizer(sample, settings), dealt, settings)
 
 
 def _train(config: Config, model: str, steps: int) -> None:

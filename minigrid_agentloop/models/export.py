@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import yaml
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from minigrid_agentloop.config.declaration import Role
@@ -19,6 +18,7 @@ from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import new_folder, write_text
 from minigrid_agentloop.models.shards import unpack_checkpoint
+from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
 from minigrid_agentloop.storage.run_folder import FORMAT_VERSION
 from minigrid_agentloop.storage.trained import (
     NOTE,
@@ -40,7 +40,8 @@ _TRAINING = {
 def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str) -> None:
     assert checkpoint.shards, "step 0 has nothing to export"
     base, model = checkpoint.base_model, checkpoint.model_config
-    trusted = {"trust_remote_code": model["trust_remote_code"]}
+    trusted = model["trust_remote_code"]
+    sees = is_vision_model(base, trusted)
     logging.disable_progress_bar()
     with new_folder(target) as folder, tempfile.TemporaryDirectory(dir=target.parent) as unpacked:
         if form == "adapter":
@@ -48,18 +49,17 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str) -> None:
                 raise ConfigError(
                     "This run trained all weights, so it has no adapter. Use minigrid.export.format=merged."
                 )
-            unpack_checkpoint(checkpoint.shards, base, folder, **trusted)
+            unpack_checkpoint(checkpoint.shards, base, folder, trusted)
         else:
-            weights, adapter = unpack_checkpoint(checkpoint.shards, base, Path(unpacked), **trusted)
-            whole = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32, **trusted)
+            weights, adapter = unpack_checkpoint(checkpoint.shards, base, Path(unpacked), trusted)
+            whole = load_model(weights, torch.float32, trusted)
             whole = PeftModel.from_pretrained(whole, adapter).merge_and_unload() if adapter else whole
             whole.to(getattr(torch, dtype)).save_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(model["tokenizer_path"] or base, **trusted)
-        tokenizer.chat_template = model["custom_chat_template"] or tokenizer.chat_template
+        tokenizer = load_tokenizer(model["tokenizer_path"] or base, sees, trusted, model["custom_chat_template"])
         tokenizer.save_pretrained(folder)
         note = _note(checkpoint)
         (folder / NOTE).write_text(yaml.safe_dump(note, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        (folder / "README.md").write_text(_card(note, checkpoint, form == "adapter"), encoding="utf-8")
+        (folder / "README.md").write_text(_card(note, checkpoint, form == "adapter", sees), encoding="utf-8")
         for name, text in checkpoint.notebooks.items():
             write_text(folder / "memory" / name, f"{text}\n")
         run = checkpoint.folder
@@ -75,17 +75,16 @@ def _note(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "command": "export", **about, "minigrid": sections}
 
 
-def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool) -> str:
+def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool, sees: bool) -> str:
     settings, origin = Settings.parse(note["minigrid"]), note["origin"]
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    header = {"library_name": "peft" if is_adapter else "transformers"}
+    header["pipeline_tag"] = "image-text-to-text" if sees else "text-generation"
     header |= {"base_model": origin} if origin not in (None, "tiny") else {}
     wording = PromptFormat(settings)
     facts = {"base model": origin or "a local folder", "levels": settings.levels, "steps": checkpoint.step}
-    loader = (
-        "from peft import AutoPeftModelForCausalLM as Model"
-        if is_adapter
-        else "from transformers import AutoModelForCausalLM as Model"
-    )
+    loader = f"from transformers import {'AutoModelForImageTextToText' if sees else 'AutoModelForCausalLM'} as Model"
+    if is_adapter and not sees:
+        loader = "from peft import AutoPeftModelForCausalLM as Model"
     return f"""\
 ---
 {yaml.safe_dump(header | {"tags": ["minigrid", "babyai", "verl"]})}---
@@ -93,7 +92,7 @@ def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool) -> str
 # A MiniGrid agent
 
 This {"adapter" if is_adapter else "model"} was {_TRAINING[checkpoint.kind]}
-by minigrid-agentloop, to play these levels as text.
+by minigrid-agentloop, to play these levels with the view `{settings.env.view}`.
 
 {_verbatim(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True))}
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
 
 from minigrid_agentloop.errors import ConfigError, one_line
+from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
 
 _PLAIN = {"collections.OrderedDict", "torch.Size", "torch.device", "torch._utils._rebuild_tensor_v2"}
 
@@ -39,11 +39,11 @@ def unpack_checkpoint(
     weights = read_weights(checkpoint)
     adapter = {name.replace(".default.", "."): tensor for name, tensor in weights.items() if ".lora_" in name}
     if not adapter:
-        model = AutoModelForCausalLM.from_pretrained(
-            base_model, dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
+        model = load_model(base_model, torch.float32, trust_remote_code)
         model.load_state_dict(weights)
         model.save_pretrained(target)
+        if is_vision_model(base_model, trust_remote_code):  # vLLM looks for the processor beside the weights
+            load_tokenizer(base_model, True, trust_remote_code).save_pretrained(target)
         return str(target), None
     lora = json.loads((checkpoint / "lora_train_meta.json").read_text())
     modules = sorted({name.partition(".lora_")[0].removeprefix("base_model.model.") for name in adapter})

@@ -10,95 +10,89 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.episode.prompts import PromptFormat, heading
+from minigrid_agentloop.episode.pictures import open_picture
+from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.sequences import TokenSequence, to_sequences
 from minigrid_agentloop.episode.types import Episode
 from minigrid_agentloop.files import new_folder
+from minigrid_agentloop.models.tiny_tokenizer import PICTURE_TOKENS
+from minigrid_agentloop.sampler.vision import Vision
 
 _LESSONS, _SEQUENCES_PER_LESSON = 150, 16
-# A long sequence holds many replies. Qwen3 is for rehearsals, which should start soon.
-_LONG_SEQUENCE, _LONG_SEQUENCES_PER_LESSON = {"llama": 320, "qwen3": 128}, 3
+# A long sequence holds many replies. The other architectures are for rehearsals and pictures, and should start soon.
+_LONG_FOR_LLAMA, _LONG_FOR_OTHERS, _LONG_SEQUENCES_PER_LESSON = 320, 128, 3
 # Random actions teach a model to ignore what it sees, so all but the output layer learn slowly.
 _HEAD_RATE, _BODY_RATE = 2e-2, 2e-5
 _HEAD_WIDTH, _INITIAL_GAIN = 16, 0.8
-_END = "<|end|>"
-_CHAT_TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
-# The pieces that may become single tokens. Tokens decide the speed, so stock phrases count as one word.
-_PIECES = (
-    r"turn left|turn right|go forward|Complete the mission\.|Mission: (?:go to |pick up |open |put )?(?:the|a)\b"
-    r"|\n?wall [^\n]*|(?:Facing|Carrying) \w+\. |In front:"
-    r"|\n?a wall [^\n]*|You carry a|(?: and)? \d+ steps? \w+| next to (?:the|a)\b| after you pick up (?:the|a)\b"
-    r"|go to|pick up|put next to|: go to[^\n]*|\n-|\n?(?:Done so far|You carry|Other skills):| \([a-z, ]+\)"
-    r"|,? \d+ (?:ahead|left|right)|[ \n]?\w+\.?|\W"
-)
-
-
-def make_tokenizer(episodes: list[Episode], instructions: str) -> Any:
-    """A byte-level BPE, so any text can be encoded, with merges for what these levels say."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_PIECES), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    attempts = [attempt for episode in episodes for attempt in episode.attempts]
-    texts = [f"{instructions}\n{heading(attempt)}" for attempt in attempts]
-    texts += [text for attempt in attempts for turn in attempt.turns for text in (turn.observation, turn.reply.text)]
-    texts += [attempt.rewrite.request for attempt in attempts if attempt.rewrite]
-    trainer = trainers.BpeTrainer(
-        vocab_size=1024,
-        special_tokens=[_END, "<|system|>", "<|user|>", "<|assistant|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
-    )
 
 
 def make_model(folder: Path, tokenizer: Any, episodes: list[Episode], settings: Settings) -> None:
     torch.manual_seed(settings.seed)
     torch.set_num_threads(1)  # at this size more threads only wait for each other
     logging.disable_progress_bar()
-    width, heads = settings.tiny.width, settings.tiny.width // _HEAD_WIDTH
-    is_qwen3 = settings.tiny.architecture == "qwen3"
-    config = AutoConfig.for_model(
-        settings.tiny.architecture,
-        vocab_size=len(tokenizer),
-        hidden_size=width,
-        intermediate_size=2 * width,
-        initializer_range=_INITIAL_GAIN / width**0.5,
-        num_hidden_layers=settings.tiny.layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 2 if is_qwen3 else heads,
-        head_dim=_HEAD_WIDTH,
-        max_position_embeddings=32768,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=None,
-    )
-    model = AutoModelForCausalLM.from_config(config)
+    model = untrained_model(tokenizer, settings)
     prompt_format = PromptFormat(settings, tokenizer)
-    _teach_format(
-        model, [sequence for episode in episodes for sequence in to_sequences(episode, prompt_format)], settings.seed
-    )
+    sequences = [sequence for episode in episodes for sequence in to_sequences(episode, prompt_format)]
+    _teach_format(model, sequences, Vision(tokenizer, model.model) if settings.tiny.sees else None, settings.seed)
     with new_folder(folder) as scratch:
+        is_qwen3 = settings.tiny.architecture == "qwen3"
         model.to(torch.bfloat16 if is_qwen3 else torch.float32).save_pretrained(scratch)  # as Qwen3 is published
         tokenizer.save_pretrained(scratch)
 
 
-def _teach_format(model: Any, sequences: list[TokenSequence], seed: int) -> None:
+def untrained_model(tokenizer: Any, settings: Settings) -> Any:
+    if settings.tiny.sees:
+        return AutoModelForImageTextToText.from_config(_vision_config(tokenizer.tokenizer, settings))
+    config = AutoConfig.for_model(settings.tiny.architecture, **_text_sizes(tokenizer, settings))
+    return AutoModelForCausalLM.from_config(config)
+
+
+def _text_sizes(tokenizer: Any, settings: Settings) -> dict[str, Any]:
+    width, heads = settings.tiny.width, settings.tiny.width // _HEAD_WIDTH
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "initializer_range": _INITIAL_GAIN / width**0.5,
+        "num_hidden_layers": settings.tiny.layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 2 if settings.tiny.architecture == "qwen3" else heads,
+        "head_dim": _HEAD_WIDTH,
+        "max_position_embeddings": 32768,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+    }
+
+
+def _vision_config(tokenizer: Any, settings: Settings) -> Any:
+    text, tile = _text_sizes(tokenizer, settings), settings.env.tile_size
+    tower = {
+        "depth": 1,
+        "hidden_size": 2 * _HEAD_WIDTH,
+        "intermediate_size": 4 * _HEAD_WIDTH,
+        "num_heads": 2,
+        "patch_size": tile // 2,
+        "out_hidden_size": settings.tiny.width,
+        "initializer_range": _INITIAL_GAIN / (2 * _HEAD_WIDTH) ** 0.5,
+    }
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    if settings.tiny.architecture == "qwen3_vl":
+        tower |= {"num_position_embeddings": 14**2, "deepstack_visual_indexes": [0]}
+        rope |= {"mrope_interleaved": True}
+    else:
+        tower |= {"window_size": 4 * tile, "fullatt_block_indexes": [0]}
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in PICTURE_TOKENS.items()}
+    return AutoConfig.for_model(
+        settings.tiny.architecture, text_config=text | {"rope_parameters": rope}, vision_config=tower, **ids
+    )
+
+
+def _teach_format(model: Any, sequences: list[TokenSequence], vision: Vision | None, seed: int) -> None:
     chance = random.Random(seed)
     optimizer = torch.optim.AdamW(
         [
@@ -108,13 +102,17 @@ def _teach_format(model: Any, sequences: list[TokenSequence], seed: int) -> None
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, _LESSONS)
     length = fmean(len(each.prompt_ids) + len(each.response_ids) for each in sequences)
-    are_long = length > _LONG_SEQUENCE[model.config.model_type]
+    are_long = length > (_LONG_FOR_LLAMA if model.config.model_type == "llama" else _LONG_FOR_OTHERS)
     for _ in range(_LESSONS):
         batch = chance.choices(sequences, k=_LONG_SEQUENCES_PER_LESSON if are_long else _SEQUENCES_PER_LESSON)
         ids = [torch.tensor(sequence.prompt_ids + sequence.response_ids) for sequence in batch]
         masks = [torch.tensor([0] * len(sequence.prompt_ids) + sequence.mask) for sequence in batch]
         inputs, mask = (torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True) for tensors in (ids, masks))
-        model(input_ids=inputs, labels=inputs.masked_fill(mask == 0, -100)).loss.backward()
+        seen = {}
+        if vision:
+            seen = vision.pixels([open_picture(picture) for sequence in batch for picture in sequence.pictures])
+            seen["mm_token_type_ids"] = (inputs == model.config.image_token_id).int()
+        model(input_ids=inputs, labels=inputs.masked_fill(mask == 0, -100), **seen).loss.backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()

@@ -14,6 +14,7 @@ from minigrid_agentloop.episode.chat import refuse_nan
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import RunError
+from minigrid_agentloop.policies.sampling import read_reply
 
 LEAST_PROBABILITY = 0.001  # less likely actions are not logged, and so cost no request
 Ids = tuple[int, ...]
@@ -23,7 +24,7 @@ Draw = Callable[[list[int], list[int]], Awaitable[Drawn]]  # from the ids so far
 
 async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Reply:
     codec, budget = prompt_format.require_codec(), prompt_format.settings.reply_budget
-    actions = {tuple(codec.reply_ids(Reply(action))): action for action in prompt.choices}
+    actions = {tuple(codec.reply_ids(Reply(prompt_format.write_reply([action])))): action for action in prompt.choices}
     longest = max(actions, key=len)
     if len(longest) > budget:
         raise RunError(f"`{actions[longest]}` takes {len(longest)} tokens. Raise minigrid.prompt.max_reply_tokens.")
@@ -36,7 +37,7 @@ async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Rep
         logprobs.append(table[token])
         allowed.append(tree.branches[ids])
         ids += (token,)
-    reply = codec.decode_reply(list(ids), logprobs)
+    reply = await read_reply(prompt_format, list(ids), logprobs)
     probabilities = await tree.probabilities((), 1.0) | {actions[ids]: math.exp(sum(logprobs))}
     return replace(reply, allowed_ids=allowed, probabilities=probabilities)
 

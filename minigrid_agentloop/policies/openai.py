@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from minigrid_agentloop.config.address import Address, parse_address
 from minigrid_agentloop.config.masking import masked, masked_content
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.episode.types import Prompt, Reply
+from minigrid_agentloop.episode.tools import declared_tools, write_call
+from minigrid_agentloop.episode.types import Call, Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError, MinigridError, RunError, one_line
 
 # Reasoning counts against an endpoint's limit, so a limit made for one action would cut every reply off.
@@ -50,6 +51,7 @@ class OpenAiPolicy:
         self._headers["authorization"] = f"Bearer {key}" if key else openai.omit
         # max_tokens comes first: an endpoint that does not want it says so, but its successor may be silently ignored.
         body = {"model": model, "max_tokens": reply_limit(settings), "temperature": options.temperature}
+        body["tools"] = declared_tools(settings) or None
         self._body = {name: value for name, value in (body | options.request_args).items() if value is not None}
 
     async def __aenter__(self) -> Self:
@@ -64,11 +66,13 @@ class OpenAiPolicy:
             for name in ("max_tokens", "max_completion_tokens"):
                 if prompt.rewrite_budget and name in body:
                     body[name] = max(body[name], prompt.rewrite_budget)
+            if prompt.rewrite_budget and "tools" in body:
+                body["tool_choice"] = "none"
             try:
                 answer = await self._client.post(
                     "/chat/completions", cast_to=bytes, body=body, options={"headers": self._headers}
                 )
-                reply = _read(answer)
+                reply = _read(answer, with_calls="tools" in body)
                 return replace(reply, text=masked_content(reply.text, self._key))
             except openai.APIStatusError as error:
                 if not self._adapt(error, body):
@@ -130,8 +134,22 @@ class _Part(BaseModel):
     text: str = ""
 
 
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] | None = None  # a string by the standard, and an object from some servers
+
+    def to_call(self) -> Call:
+        given = self.arguments or {}
+        return Call(self.name, given if isinstance(given, str) else json.dumps(given))
+
+
+class _ToolCall(BaseModel):
+    function: _Function
+
+
 class _Message(BaseModel):
     content: str | list[_Part] | None = None
+    tool_calls: list[_ToolCall] | None = None
     refusal: str | None = None
 
 
@@ -152,7 +170,7 @@ class _Completion(BaseModel):
     usage: Annotated[_Usage | Any, Field(union_mode="left_to_right")] = None  # a bad count does not spoil the reply
 
 
-def _read(answer: bytes) -> Reply:
+def _read(answer: bytes, with_calls: bool = False) -> Reply:
     """An empty text is the model's doing, and costs it a turn. Anything else that holds no text is the endpoint's."""
     try:
         completion = _Completion.model_validate(json.loads(answer))
@@ -164,8 +182,10 @@ def _read(answer: bytes) -> Reply:
         raise httpx.DecodingError("the endpoint withheld the completion")
     if completion.error or choice.error or choice.finish_reason in ("error", "abort"):
         raise httpx.DecodingError("the completion was broken off")
-    if "content" not in message.model_fields_set and not cut_off:
+    if "content" not in message.model_fields_set and not (cut_off or message.tool_calls):
         raise httpx.DecodingError("the answer's message had no content")
     text = "".join(part.text for part in message.content) if isinstance(message.content, list) else message.content
     counts = (usage.prompt_tokens, usage.completion_tokens) if isinstance(usage, _Usage) else None
-    return Reply((text or "").encode(errors="replace").decode(), cut_off, usage=counts)
+    calls = tuple(each.function.to_call() for each in message.tool_calls or ()) if with_calls else ()
+    text = "\n".join(filter(None, [text, *map(write_call, calls)]))
+    return Reply(text.encode(errors="replace").decode(), cut_off, usage=counts, calls=calls or None)

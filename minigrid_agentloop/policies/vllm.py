@@ -14,12 +14,14 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from minigrid_agentloop.config.settings import Settings
+from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, suggest
 from minigrid_agentloop.policies.constrained import Drawn, choose
-from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed
+from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed, read_reply
 from minigrid_agentloop.policies.vllm_process import TidyWorker, cause_of, output_to
+from minigrid_agentloop.sampler.loading import picture_options, placeholder_ids
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM allocates
 
@@ -62,6 +64,7 @@ class VllmPolicy:
         self._settings, self._log = settings, log
         cache_tokens = self._engine.vllm_config.cache_config.kv_cache_size_tokens
         self.most_open_episodes = open_episodes_for(cache_tokens, settings.context.max_tokens)
+        self._never_sampled = dict.fromkeys(placeholder_ids(self._engine.model_config.hf_config), -100.0)
         self.prompt_tokens = self.prefilled_tokens = 0
 
     async def reply(self, prompt: Prompt) -> Reply:
@@ -71,7 +74,7 @@ class VllmPolicy:
         # The sampled token's log-prob shows a model whose output is not finite.
         output = await self._generate(prompt, prompt.token_ids, max_tokens=budget, logprobs=0)
         logprobs = [table[token].logprob for token, table in zip(output.token_ids, output.logprobs, strict=True)]
-        return self._codec.decode_reply(list(output.token_ids), logprobs)
+        return await read_reply(self._format, list(output.token_ids), logprobs)
 
     async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
         told = min(len(allowed), self._engine.model_config.max_logprobs)
@@ -84,9 +87,14 @@ class VllmPolicy:
             stop_token_ids=self._codec.stop_ids,
             seed=prompt_seed(self._settings.seed, prompt) + len(ids) - len(prompt.token_ids),  # one for each fork
             detokenize=False,
+            logit_bias=self._never_sampled if prompt.pictures else None,
             **options,
         )
-        outputs = self._engine.generate({"prompt_token_ids": ids}, parameters, uuid4().hex, lora_request=self._lora)
+        inputs: dict[str, Any] = {"prompt_token_ids": self._codec.with_single_placeholders(ids, prompt.pictures)}
+        if prompt.pictures:
+            inputs["multi_modal_data"] = {"image": [open_picture(picture) for picture in prompt.pictures]}
+            inputs["mm_processor_kwargs"] = picture_options(self._codec.processor)
+        outputs = self._engine.generate(inputs, parameters, uuid4().hex, lora_request=self._lora)
         try:
             *_, result = [each async for each in outputs]
         except (EngineDeadError, EngineGenerateError, ValueError) as error:

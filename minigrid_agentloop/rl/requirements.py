@@ -13,6 +13,7 @@ from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.rl.modes import OUR_MODES, asynchrony_problems, is_ours, mode_of
 
+VISION_TOWER = ".*visual.*"  # its modules, as PEFT matches them
 _A = "actor_rollout_ref"
 # key: (the only value that works, why)
 _ALWAYS_FIXED = {"trainer.use_v1": (True, "the loop is written for verl's V1 trainer")}
@@ -50,6 +51,7 @@ def problems(tree: Any, settings: Settings) -> Iterator[str]:
     yield from _under_any_trainer(tree, settings)
     yield from asynchrony_problems(tree, settings)
     yield from _token_limits(tree, settings)
+    yield from _with_pictures(tree) if settings.env.has_pictures else ()
     if is_ours(tree):
         yield from _fixed(tree, _FIXED_FOR_OUR_TRAINER)
         yield from _fixed(tree, _FIXED_FOR_CONSTRAINED_CHOICE if settings.prompt.constrained else {})
@@ -132,6 +134,17 @@ def _under_any_trainer(tree: Any, settings: Settings) -> Iterator[str]:
         yield "minigrid.memory.blank is for eval. To train without a notebook, use memory=none."
     if settings.prompt.action_pattern and settings.episode.on_unreadable == "forward":
         yield "minigrid.episode.on_unreadable=forward is for MiniGrid's actions. With an action_pattern, use tell."
+
+
+def _with_pictures(tree: Any) -> Iterator[str]:
+    model = tree.actor_rollout_ref.model
+    if has_critic(tree):
+        yield "The critic of algorithm.adv_estimator=gae reads no pictures. Choose another estimator, or another view."
+    if tree.data.get("mm_processor_kwargs"):
+        yield "data.mm_processor_kwargs would change a picture's tokens. Set its size with minigrid.env.tile_size."
+    sends_adapter = model.lora_rank and not model.lora.get("merge") and tree.actor_rollout_ref.rollout.name == "vllm"
+    if sends_adapter and not model.exclude_modules:
+        yield f"vLLM would ignore an adapter on the vision tower. Set \"{_A}.model.exclude_modules='{VISION_TOWER}'\"."
 
 
 def _under_verls_trainers(tree: Any, settings: Settings) -> Iterator[str]:

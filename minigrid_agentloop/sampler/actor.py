@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
-from transformers import AutoModelForCausalLM
 
 from minigrid_agentloop.sampler.decoding import BatchDecoder, Request
+from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
 
 _OPTIONS = {
-    *("prompt_ids", "episode", "max_tokens", "stop_token_ids", "allowed_token_ids"),
+    *("prompt_ids", "pictures", "episode", "max_tokens", "stop_token_ids", "allowed_token_ids"),
     *("temperature", "top_p", "top_k", "seed"),
 }
 
@@ -29,10 +29,10 @@ class Sampling:
 
 class Sampler:
     def __init__(self, model_path: str, trust_remote_code: bool, sampling: Sampling) -> None:
-        model = AutoModelForCausalLM.from_pretrained(
-            model_path, dtype=torch.float32, trust_remote_code=trust_remote_code
-        )
-        self._decoder = BatchDecoder(model.eval(), sampling.max_batch_tokens)
+        model = load_model(model_path, torch.float32, trust_remote_code).eval()
+        sees = is_vision_model(model_path, trust_remote_code)
+        processor = load_tokenizer(model_path, True, trust_remote_code) if sees else None
+        self._decoder = BatchDecoder(model, sampling.max_batch_tokens, processor=processor)
         self._defaults: dict[str, Any] = {"max_tokens": sampling.max_tokens, "stop_token_ids": sampling.stop_token_ids}
         self._seed = sampling.seed
         self._times_asked: Counter[str] = Counter()
@@ -74,10 +74,12 @@ class Sampler:
         self._decoder.decode(requests)
         return [self._fields(request, self._version) for request in requests]
 
-    async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> SimpleNamespace:
+    async def generate(
+        self, prompt_ids: list[int], sampling_params: dict[str, Any], image_data: list[Any] | None = None, **_: Any
+    ) -> SimpleNamespace:
         """For verl's client, which sends each request on its own."""
-        version = self._version
-        request = await self._decoder.complete(self._request(sampling_params | {"prompt_ids": prompt_ids}))
+        version, prompt = self._version, {"prompt_ids": prompt_ids, "pictures": image_data or ()}
+        request = await self._decoder.complete(self._request(sampling_params | prompt))
         return SimpleNamespace(**self._fields(request, version))
 
     def _request(self, options: dict[str, Any]) -> Request:

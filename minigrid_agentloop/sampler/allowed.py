@@ -1,10 +1,14 @@
-"""The limit of constrained choice, which the sampler and the trainer both put on logits."""
+"""The limits that the sampler and the trainer both put on logits."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 
 _RULED_OUT = -1e9  # minus infinity would make an entropy NaN
+
+
+def rule_out(logits: torch.Tensor, ids: Sequence[int]) -> torch.Tensor:
+    return logits.index_fill(-1, torch.tensor(ids, device=logits.device), _RULED_OUT) if ids else logits
 
 
 def keep_allowed(logits: torch.Tensor, allowed_ids: Mapping[int, Sequence[int]]) -> torch.Tensor:

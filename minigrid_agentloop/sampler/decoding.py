@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from PIL import Image
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from minigrid_agentloop.sampler.allowed import keep_allowed
+from minigrid_agentloop.sampler.allowed import keep_allowed, rule_out
+from minigrid_agentloop.sampler.loading import placeholder_ids
 from minigrid_agentloop.sampler.prefix_cache import PrefixCache, batch_of
+from minigrid_agentloop.sampler.vision import Vision
 
 _GATHER_SECONDS = 0.005
 _MOST_ANSWERS = 2048
@@ -28,6 +31,8 @@ class Request:
     seed: int | None = None
     episode: Hashable = None  # requests that share this can share the start of their prompts
     allowed_token_ids: Sequence[int] = ()  # with none, any
+    pictures: Sequence[Image.Image] = ()
+    fingerprint: Sequence[int] = ()  # what the caches know the prompt by
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     allowed_logprobs: dict[int, float] = field(default_factory=dict)  # for the last token
@@ -48,8 +53,10 @@ class _Job:
 class BatchDecoder:
     """Whoever changes the model's weights must call `forget`."""
 
-    def __init__(self, model: Any, max_batch_tokens: int, max_cache_bytes: int = 2**30) -> None:
+    def __init__(self, model: Any, max_batch_tokens: int, max_cache_bytes: int = 2**30, processor: Any = None) -> None:
         self.model = model
+        self._vision = processor and Vision(processor, getattr(model, "get_base_model", lambda: model)().base_model)
+        self._never_sampled = placeholder_ids(model.config)
         self._prefixes = PrefixCache(max_cache_bytes)
         # A greedy policy that is stuck asks the same thing until its cap.
         self._greedy_answers: dict[Hashable, Request] = {}
@@ -90,6 +97,9 @@ class BatchDecoder:
         """Fill in each request's `token_ids` and `logprobs`."""
         if len(self._greedy_answers) > _MOST_ANSWERS:
             self._greedy_answers.clear()
+        for request in requests:
+            ids, pictures = request.prompt_ids, request.pictures
+            request.fingerprint = self._vision.fingerprint(ids, pictures) if pictures else ids
         first_askers = [self._first_to_ask(request) for request in requests]
         try:
             self._decode_new(
@@ -105,13 +115,13 @@ class BatchDecoder:
     def _first_to_ask(self, request: Request) -> Request:
         if request.temperature:
             return request
-        ids = (request.prompt_ids, request.stop_token_ids, request.allowed_token_ids)
+        ids = (request.fingerprint, request.stop_token_ids, request.allowed_token_ids)
         question = (*map(tuple, ids), request.max_tokens)
         return self._greedy_answers.setdefault(question, request)
 
     def _decode_new(self, requests: list[Request]) -> None:
         """Batch requests that have about as much left to read, since the shorter ones are padded."""
-        jobs = [_Job(request, self._prefixes.take(request.episode, request.prompt_ids)) for request in requests]
+        jobs = [_Job(request, self._prefixes.take(request.episode, request.fingerprint)) for request in requests]
         jobs.sort(key=lambda job: len(job.unread), reverse=True)
         while jobs:
             width = len(jobs[0].unread)
@@ -130,22 +140,40 @@ class BatchDecoder:
         mask = torch.cat([torch.arange(int(known.max())) < known, torch.arange(width) >= padding], 1).long().to(device)
         chance = [random.Random(request.seed) for request in batch]
         cache = batch_of([job.prefix for job in jobs])
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
+        pixels: dict[str, torch.Tensor] = {}
+        if any(request.pictures for request in batch):
+            positions, pixels = self._picture_inputs(jobs, width)
         while True:
             output = self.model(
                 input_ids=ids,
                 attention_mask=mask,
-                position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+                position_ids=positions,
                 past_key_values=cache,
                 use_cache=True,
                 logits_to_keep=1,
+                **pixels,
             )
-            cache = output.past_key_values
-            _sample(batch, output.logits[:, -1].float().cpu(), [source.random() for source in chance])
+            cache, positions, pixels = output.past_key_values, positions[..., -1:] + 1, {}
+            logits = rule_out(output.logits[:, -1].float().cpu(), self._never_sampled)
+            _sample(batch, logits, [source.random() for source in chance])
             if all(request.finished for request in batch):
                 break
             ids = torch.tensor([request.token_ids[-1:] for request in batch], device=device)
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
-        self._prefixes.keep(cache, mask, [(each.episode, [*each.prompt_ids, *each.token_ids]) for each in batch])
+        self._prefixes.keep(cache, mask, [(each.episode, [*each.fingerprint, *each.token_ids]) for each in batch])
+
+    def _picture_inputs(self, jobs: list[_Job], width: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """The positions of the unread tokens, and the pixels of the pictures among them."""
+        positions = []
+        unread_pictures: list[Image.Image] = []
+        for job in jobs:
+            ids, pictures, unread = job.request.prompt_ids, job.request.pictures, len(job.unread)
+            own = self._vision.positions(ids, pictures)[..., -unread:]
+            positions.append(torch.nn.functional.pad(own, (width - unread, 0)))
+            unread_pictures += self._vision.after(ids[:-unread], pictures)
+        pixels = {name: value.to(self.model.device) for name, value in self._vision.pixels(unread_pictures).items()}
+        return torch.stack(positions, dim=-2).to(self.model.device), pixels
 
 
 def _sample(batch: list[Request], logits: torch.Tensor, uniform: list[float]) -> None:

@@ -10,6 +10,7 @@ from pydantic import Field
 from minigrid_agentloop.episode.actions import COMMANDS, SKILL_PATTERN, Command
 from minigrid_agentloop.errors import ConfigError, EpisodeError
 from minigrid_agentloop.server import balrog
+from minigrid_agentloop.server.display import VIEWS, Display
 from minigrid_agentloop.server.game import Game, GridGame
 from minigrid_agentloop.server.levels import find_level
 from minigrid_agentloop.server.skills.game import SkillGame, check_level
@@ -40,6 +41,7 @@ class GridObservation(Observation):
     advice: str | None = Field(description="The bot's next command, if the reset asked for advice")
     reason: str | None = Field(description="Why the bot advises it, from what the agent has seen")
     frame: dict[str, Any] | None = Field(description="The whole grid, if the reset asked for a frame")
+    image: str | None = Field(description="A PNG in base64, if the reset asked for a view with one")
 
 
 class GridEnvironment(Environment):
@@ -52,7 +54,7 @@ class GridEnvironment(Environment):
         self._game: Game | None = None
         self._level = DEFAULT_LEVEL
         self._episode_id: str | None = None
-        self._describe = describe
+        self._display = Display(describe)
         self._with_frames = False
 
     def reset(
@@ -68,26 +70,40 @@ class GridEnvironment(Environment):
         frame: bool = False,
         actions: str | None = None,
         level_kwargs: dict[str, Any] | None = None,
+        view: str = "text",
+        whole_map: bool = False,
+        tile_size: int = 32,
     ) -> GridObservation:
         self._game = None  # a refused reset must not leave the last episode playable
         _check_whole_number("seed", seed, 0, 2**63 - 1)
         _check_whole_number("max_steps", max_steps, 1, MAX_STEPS)
         _check_whole_number("variant", variant, 0, 2**31 - 1)
+        _check_whole_number("tile_size", tile_size, 4, 64)
+        if view not in VIEWS:
+            raise ConfigError(f"view must be one of: {', '.join(VIEWS)}.")
         if text_style not in (None, *_TEXT_STYLES):
             raise ConfigError(f"text_style must be one of: {', '.join(_TEXT_STYLES)}.")
         if actions not in (None, "primitive", "skills"):
             raise ConfigError("actions must be primitive or skills.")
         if actions == "skills" and text_style:
             raise ConfigError("Skills have a wording of their own. Leave text_style out.")
+        if actions == "skills" and (whole_map or "text" not in view):
+            raise ConfigError("Skills are listed in the text of what has been seen. Use view text or text+image.")
+        if text_style == "balrog" and whole_map:
+            raise ConfigError("BALROG has no words for the whole map. Leave text_style out.")
         names = {find_level(str(spelling)) for spelling in (level, level_name) if spelling is not None}
         if len(names) > 1:
             raise ConfigError("level and level_name name different levels. Send one of them.")
         self._level = names.pop() if names else DEFAULT_LEVEL
         self._episode_id = None if episode_id is None else str(episode_id)
-        self._describe = _TEXT_STYLES[text_style or ("balrog" if self._level.startswith("BALROG") else "default")]
+        style = text_style or ("balrog" if self._level.startswith("BALROG") and not whole_map else "default")
+        self._display = Display(_TEXT_STYLES[style], view, bool(whole_map), tile_size or 32)
         self._with_frames = bool(frame)
         self._variant = variant or 0
-        self._game = self._start(seed, max_steps, bool(advice), actions == "skills", level_kwargs)
+        game = self._start(seed, max_steps, bool(advice), actions == "skills", level_kwargs)
+        if isinstance(game, GridGame):
+            self._display.check_size(game.env)
+        self._game = game
         return self._observe(self._game, reward=None, terminated=False, truncated=False)
 
     def step(self, action: GridAction, timeout_s: float | None = None) -> GridObservation:
@@ -130,6 +146,8 @@ class GridEnvironment(Environment):
             return GridGame(self._level, seed, max_steps, with_advice, self._variant, kwargs)
         if kwargs:
             raise ConfigError("XLand takes no level_kwargs. A level's name chooses its rooms and its size.")
+        if not self._display.is_plain:
+            raise ConfigError("XLand is shown only as the text of the agent's own view. Leave view and whole_map out.")
         if with_advice:
             raise ConfigError(f"The bot cannot play {xland}: it plays only BabyAI and BALROG levels.")
         if max_steps:
@@ -144,7 +162,7 @@ class GridEnvironment(Environment):
         advice, reason = game.advice() if self._game else (None, None)
         skills = game if isinstance(game, SkillGame) else None
         return GridObservation(
-            text=skills.text() if skills else self._describe(game.view),
+            text=self._text_of(game),
             mission=game.mission,
             level_name=self._level,
             step_idx=game.steps,
@@ -158,9 +176,17 @@ class GridEnvironment(Environment):
             advice=advice,
             reason=reason,
             frame=game.frame() if self._with_frames else None,
+            image=self._display.image(game.env) if isinstance(game, GridGame) else None,
             reward=reward,
             done=terminated or truncated,
         )
+
+    def _text_of(self, game: Game) -> str:
+        if isinstance(game, SkillGame):
+            return game.text()
+        if isinstance(game, GridGame):
+            return self._display.text(game.env, game.view)
+        return self._display.describe(game.view)
 
 
 _RESET_ARGUMENTS = list(signature(GridEnvironment.reset).parameters)[1:]

@@ -39,7 +39,7 @@ class GridGame:
         variant: int = 0,
         kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self._env = env = start_level(level, seed, variant, kwargs)
+        self.env = env = start_level(level, seed, variant, kwargs)
         self.max_steps = env.max_steps = max_steps or env.max_steps
         self.mission: str = env.mission
         self.steps = 0
@@ -51,8 +51,8 @@ class GridGame:
 
     def step(self, command: str) -> tuple[float, bool, bool]:
         self._action = COMMANDS.index(command)
-        _, reward, terminated, truncated, _ = self._env.step(self._action)
-        self.steps, self.view = self._env.step_count, look(self._env)
+        _, reward, terminated, truncated, _ = self.env.step(self._action)
+        self.steps, self.view = self.env.step_count, look(self.env)
         if command == "toggle":  # the one way for a thing to change in its place
             self._hashed_cells = []
         return float(reward), bool(terminated), bool(truncated)
@@ -62,11 +62,11 @@ class GridGame:
 
     def state_hash(self) -> str:
         state = self._hashed_grid().copy()
-        state.update(repr(pose_of(self._env)).encode())
+        state.update(repr(pose_of(self.env)).encode())
         return state.hexdigest()
 
     def _hashed_grid(self) -> hashlib.blake2b:
-        cells = [*self._env.grid.grid, self._env.carrying]
+        cells = [*self.env.grid.grid, self.env.carrying]
         if cells != self._hashed_cells:
             self._hashed_cells = cells
             grid = repr((self.mission, [thing and thing.encode() for thing in cells]))
@@ -78,4 +78,4 @@ class GridGame:
         return self._adviser.advise(self._action, self.view) if self._adviser else (None, None)
 
     def frame(self) -> Frame:
-        return frame_of(self._env, self.view)
+        return frame_of(self.env, self.view)

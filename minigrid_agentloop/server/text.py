@@ -21,7 +21,7 @@ def describe(view: View) -> str:
 
 
 def _nearness(place: Place) -> tuple[int, Place]:
-    return place[0] + abs(place[1]), place
+    return abs(place[0]) + abs(place[1]), place
 
 
 @lru_cache(maxsize=2**14)
@@ -47,10 +47,16 @@ def _rectangles(cells: Iterable[Place]) -> Iterator[tuple[Place, Place]]:
 @lru_cache(maxsize=4096)
 def _span(start: Place, end: Place) -> str:
     """Word a cell ("2 ahead, 1 left") or a stretch ("0 to 4 ahead, 2 right"; "3 ahead, 2 left to 3 right")."""
-    ahead = f"{start[0]} ahead" if start[0] == end[0] else f"{start[0]} to {end[0]} ahead"
+    ahead = _depth(end[0])
+    if start[0] != end[0]:
+        ahead = f"{_depth(start[0]) if start[0] < 0 else start[0]} to {ahead}"
     if start[1] != end[1]:
         return f"{ahead}, {_side(start[1])} to {_side(end[1])}"
     return f"{ahead}, {_side(start[1])}" if start[1] else ahead
+
+
+def _depth(ahead: int) -> str:
+    return f"{ahead} ahead" if ahead >= 0 else f"{-ahead} behind"
 
 
 def _side(right: int) -> str:

@@ -40,6 +40,17 @@ def look(env: MiniGridEnv) -> View:
     return View(int(env.agent_dir), env.carrying and name_of(env.carrying), things, tuple(seen))
 
 
+def look_at_everything(env: MiniGridEnv, view: View) -> View:
+    """The view, with the things that are hidden or behind."""
+    (x, y, direction), things = pose_of(env), {}
+    dx, dy = HEADINGS[direction]
+    for index, thing in enumerate(env.grid.grid):
+        east, south = index % env.width - x, index // env.width - y
+        if thing is not None and (east or south):
+            things[east * dx + south * dy, south * dx - east * dy] = name_of(thing)
+    return view._replace(things=things)
+
+
 def seen_cells(env: MiniGridEnv, view: View) -> list[tuple[int, int]]:
     """The grid's coordinates of all that the view takes in."""
     size, (x, y, direction) = env.agent_view_size, pose_of(env)

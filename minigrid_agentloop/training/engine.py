@@ -19,7 +19,8 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
 from minigrid_agentloop.models.shards import Shard, read_shards
-from minigrid_agentloop.sampler.allowed import keep_allowed
+from minigrid_agentloop.sampler.allowed import keep_allowed, rule_out
+from minigrid_agentloop.sampler.loading import placeholder_ids
 
 
 # verl prefers an engine for a vendor to its own, which is for any.
@@ -88,6 +89,7 @@ class Engine(FSDPEngineWithLMHead):
             packed = self.use_remove_padding
             temperature = output_args["temperature_rmpad"][tokens] if packed else output_args["temperature"][sequences]
             logits = logits / temperature[:, None]
+        logits = rule_out(logits, placeholder_ids(self.model_config.hf_config))  # as the samplers do
         table = keep_allowed(logits, _allowed_ids(micro_batch, *self._scored)).log_softmax(-1)
         columns = {"log_probs": -torch.nn.functional.nll_loss(table, input_ids.values()[tokens + 1], reduction="none")}
         if get_non_tensor_data(micro_batch, "calculate_entropy", default=False):

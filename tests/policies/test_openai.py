@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from minigrid_agentloop.client.remote import EnvServer
-from minigrid_agentloop.episode.play import play
+from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.types import Task
 from minigrid_agentloop.errors import RunError
 from minigrid_agentloop.evaluation.players import open_policy
@@ -294,3 +295,28 @@ def test_a_real_endpoint_replies_as_the_same_model_does_in_process(tmp_path, smo
     replies = [[episode["turns"][0]["reply"].strip() for episode in episodes] for episodes in (remote, local)]
     assert replies[0] == replies[1] and all(replies[0])
     assert all(episode["prompt_tokens"] > 400 and episode["reply_tokens"] for episode in remote)
+
+
+def calls(*functions):
+    message = {"tool_calls": [{"id": "theirs", "type": "function", "function": each} for each in functions]}
+    return 200, {"choices": [{"message": message, "finish_reason": "tool_calls"}]}, {}
+
+
+async def test_tools_go_by_the_apis_own_fields_and_a_picture_follows_its_result(server_url):
+    left = {"name": "turn_left", "arguments": ""}
+    script = [calls(left), calls({"name": "fly", "arguments": {}}), calls(left, left), says("turn left"), calls(left)]
+    with endpoint(*script) as (url, requests):
+        settings = make_settings(
+            eval={"base_url": url}, prompt={"format": "tool"}, env={"view": "text+image"}, episode={"max_turns": 5}
+        )
+        async with OpenAiPolicy("m", None, settings, print) as policy, EnvServer(server_url, settings.env) as server:
+            episode = await play_on(server, TASK, Rules.from_settings(settings), policy)
+    assert [turn.readable for turn in episode.turns] == [True, False, False, False, True]
+    body = requests[-1][2]
+    assert [tool["function"]["name"] for tool in body["tools"]][:2] == ["turn_left", "turn_right"]
+    roles = "system user assistant tool user assistant tool user assistant user assistant user"
+    assert [message["role"] for message in body["messages"]] == roles.split()
+    _, first, call, result, picture, *_ = body["messages"]
+    assert result["tool_call_id"] == call["tool_calls"][0]["id"] and result["content"] == episode.turns[1].observation
+    assert [part["type"] for part in first["content"] + picture["content"]] == ["image_url", "text", "image_url"]
+    assert base64.b64decode(picture["content"][0]["image_url"]["url"].partition(",")[2]) == episode.turns[1].picture

@@ -48,7 +48,7 @@ def test_the_moves_of_skills_end_alike_in_stock_minigrid(level, seed):
             assert expected == (0, False, False)
             expected = stock.step(COMMANDS.index(move))[1:4]
         assert outcome == expected and game.steps == stock.step_count
-        assert stock.grid == game._env.grid and tuple(stock.agent_pos) == tuple(game._env.agent_pos)
+        assert stock.grid == game.env.grid and tuple(stock.agent_pos) == tuple(game.env.agent_pos)
         assert not isinstance(stock.grid.get(*stock.agent_pos), Lava)
         if any(outcome[1:]):
             break
@@ -81,8 +81,8 @@ def test_cells_that_stay_unseen_change_nothing(level, seed):
 
     twin, unseen = start(level, seed), [cell for cell in cells if cell not in seen]
     for cell in unseen:
-        twin._env.grid.set(*cell, chance.choice([None, Wall(), Ball("red"), Key("blue"), Box("grey"), Door("red")]))
-    twin._map.update(twin._env, twin.view)
+        twin.env.grid.set(*cell, chance.choice([None, Wall(), Ball("red"), Key("blue"), Box("grey"), Door("red")]))
+    twin._map.update(twin.env, twin.view)
     again = [(twin.text(), list(twin._controller.legal_skills()), [])]
     for skill in used:
         twin.step(skill)
@@ -106,7 +106,7 @@ def test_the_text_holds_just_the_legal_skills_and_recalls_sides_as_the_mission_m
         game = start("PickupLoc", seed)
         while "explore" in game.legal:
             game.step("explore")
-        wanted, listed = game._env.instrs.desc, []
+        wanted, listed = game.env.instrs.desc, []
         for line in (line for line in game.text().splitlines() if line.startswith("- ")):
             label, verbs = line.removeprefix("- ").split(": ")
             name = label.partition(" (")[0]

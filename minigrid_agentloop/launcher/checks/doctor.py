@@ -24,6 +24,7 @@ from minigrid_agentloop.launcher.tasks import check_own_task_files
 from minigrid_agentloop.launcher.tracking import check_wandb_login, uses_wandb
 from minigrid_agentloop.models.memory_fit import workload_to_check
 from minigrid_agentloop.policies.random import RandomPolicy
+from minigrid_agentloop.policies.sampling import check_tool_parser
 from minigrid_agentloop.rl.rollout_state import open_notebooks
 
 Report = Callable[[str, str], None]
@@ -55,9 +56,11 @@ def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
     at_once = config.get("data.train_batch_size") * config.get("actor_rollout_ref.rollout.n")
     samples = asyncio.run(_examine_server(url(), settings, rules, per_level, at_once, report))
 
-    model = _tiny_model(samples, rules) if tiny else inspect_model(config, config.get(MODEL))
+    model = _tiny_model(samples, settings) if tiny else inspect_model(config, config.get(MODEL))
     prompt_format = PromptFormat(settings, model.tokenizer)
     report("model", f"{config.get(MODEL)}; its chat template can be joined turn by turn")
+    if prompt_format.tools:
+        report("tools", f"{len(prompt_format.tools)}, read by {asyncio.run(check_tool_parser(prompt_format))}")
     report("tokens", _check_budgets(prompt_format, model, samples, settings.memory))
     if settings.memory.mode != "none":
         report("memory", _check_notebooks(open_notebooks(config.tree, settings, model.tokenizer)))
@@ -70,10 +73,10 @@ def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
     return Findings(model, samples)
 
 
-def _tiny_model(samples: list[Episode], rules: Rules) -> ModelFacts:
-    from minigrid_agentloop.models.tiny import make_tokenizer  # imports torch
+def _tiny_model(samples: list[Episode], settings: Settings) -> ModelFacts:
+    from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer  # imports torch
 
-    return ModelFacts(make_tokenizer(samples, rules.prompt_format.instructions))
+    return ModelFacts(make_tokenizer(samples, settings))
 
 
 def _check_reward(settings: Settings) -> str:
@@ -131,7 +134,7 @@ def _tokens_needed(prompt_format: PromptFormat, attempt: Episode, message: str, 
     context = Context(prompt_format)
     context.begin(attempt)
     try:
-        return len(context.show(message, reply_budget).token_ids) + reply_budget
+        return len(context.show(message, reply_budget, attempt.turns[0].picture).token_ids) + reply_budget
     except PromptTooLong as error:
         return error.needed
 

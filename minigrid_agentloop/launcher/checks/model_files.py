@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minigrid_agentloop.config.compose import MODEL, Config
+from minigrid_agentloop.config.compose import ATTENTION, MODEL, Config
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.models.shape import ModelShape
 
@@ -26,17 +26,27 @@ class ModelFacts:
 
 def inspect_model(config: Config, name: str) -> ModelFacts:
     """Fetch no weights, so that a wrong setting is found before the long download."""
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
-    model = config.tree.actor_rollout_ref.model
-    options = {"trust_remote_code": model.trust_remote_code}
+    from minigrid_agentloop.sampler.loading import check_trains_on_pictures, load_tokenizer
+
+    model, has_pictures = config.tree.actor_rollout_ref.model, config.settings.env.has_pictures
+    trusted = model.trust_remote_code
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.tokenizer_path or name, **options)
-        architecture = AutoConfig.from_pretrained(model.hf_config_path or name, **options).get_text_config()
+        tokenizer = load_tokenizer(model.tokenizer_path or name, has_pictures, trusted, model.custom_chat_template)
+        architecture = AutoConfig.from_pretrained(model.hf_config_path or name, trust_remote_code=trusted)
     except Exception as error:  # the hub's and the loaders' errors share no base
         raise ConfigError(f"Cannot load the model {name}: {one_line(error)} Check {MODEL}.") from None
-    tokenizer.chat_template = model.custom_chat_template or tokenizer.chat_template
-    return ModelFacts(tokenizer, getattr(architecture, "max_position_embeddings", None), ModelShape.of(architecture))
+    if has_pictures:
+        check_trains_on_pictures(architecture.model_type)
+    packs_without_flash = model.use_remove_padding and config.get(ATTENTION) != "flash_attention_2"
+    if architecture.model_type in ("qwen2_vl", "qwen2_5_vl") and packs_without_flash:
+        raise ConfigError(
+            "verl packs this model's sequences only with flash-attn. Install that, or set "
+            "actor_rollout_ref.model.use_remove_padding=false."
+        )
+    positions = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    return ModelFacts(tokenizer, positions, ModelShape.of(architecture))
 
 
 def download_model(name: str) -> Path:

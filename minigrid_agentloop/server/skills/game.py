@@ -35,11 +35,11 @@ class SkillGame(GridGame):
         kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(level, seed, max_steps, with_advice=False, variant=variant, kwargs=kwargs)
-        if with_advice and not hasattr(self._env, "instrs"):
+        if with_advice and not hasattr(self.env, "instrs"):
             raise ConfigError(f"The bot cannot play {level}: it plays only BabyAI and BALROG levels.")
-        self._map = SeenMap(self._env, self.view)
+        self._map = SeenMap(self.env, self.view)
         self._controller = Controller(self._map)
-        self._teacher = Teacher(self._env.instrs, self._map) if with_advice else None
+        self._teacher = Teacher(self.env.instrs, self._map) if with_advice else None
         self.legal = self._controller.legal_skills()
         self.moves: list[str] = []  # of the last skill
         self._done: list[str] = []
@@ -56,7 +56,7 @@ class SkillGame(GridGame):
                 reward, terminated, truncated = super().step(move)
                 total += reward
                 self.moves.append(move)
-                self._map.update(self._env, self.view)
+                self._map.update(self.env, self.view)
                 if terminated or truncated:
                     break
             else:

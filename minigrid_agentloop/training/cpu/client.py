@@ -20,10 +20,11 @@ class BatchingClient(LLMServerClient):
         self._couriers: dict[int, asyncio.Task[None]] = {}
 
     async def generate(
-        self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any
+        self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
     ) -> TokenOutput:
         replica, answer = zlib.crc32(request_id.encode()) % len(self._samplers), asyncio.Future[Any]()
-        self._waiting[replica].append((sampling_params | {"prompt_ids": prompt_ids, "episode": request_id}, answer))
+        prompt = {"prompt_ids": prompt_ids, "pictures": media.get("image_data") or (), "episode": request_id}
+        self._waiting[replica].append((sampling_params | prompt, answer))
         if replica not in self._couriers or self._couriers[replica].done():
             self._couriers[replica] = asyncio.create_task(self._carry(replica))
         result = await answer

@@ -8,6 +8,7 @@ from typing import Any
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 
 from minigrid_agentloop.data.task_files import LOOP
+from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.play import play
 from minigrid_agentloop.episode.sequences import TokenSequence, to_sequences
 from minigrid_agentloop.episode.types import Episode
@@ -31,7 +32,7 @@ class MiniGridAgentLoop(AgentLoopBase):
         # The base constructor only adds verl's token builder, which is not used here and warns for each episode.
         self.config = trainer_config.config
         self.server_manager = server_manager
-        self.tokenizer = tokenizer
+        self.tokenizer, self.processor = tokenizer, others.get("processor")
         self._unread_keys = others.keys() - _GIVEN_BY_VERL
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
@@ -40,7 +41,7 @@ class MiniGridAgentLoop(AgentLoopBase):
         try:
             for key in self._unread_keys:
                 raise ConfigError(f"Nothing reads {key} in the agent loop's YAML. Give it as +minigrid.{key}.")
-            worker = worker_for(self.config, self.tokenizer)
+            worker = worker_for(self.config, self.tokenizer, self.processor)
             if worker.failure:
                 is_redraw = True
                 raise worker.failure
@@ -123,6 +124,7 @@ def _output(tokens: TokenSequence, episode: Episode, versions: list[int], with_l
         response_ids=tokens.response_ids,
         response_mask=tokens.mask,
         response_logprobs=tokens.logprobs if with_logprobs else None,
+        multi_modal_data={"images": [open_picture(each) for each in tokens.pictures]} if tokens.pictures else None,
         reward_score=episode.reward,
         num_turns=len(episode.turns),
         metrics={},

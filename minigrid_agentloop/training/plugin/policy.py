@@ -3,13 +3,16 @@
 import random
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError, RunError
 from minigrid_agentloop.policies.constrained import Drawn, choose
+from minigrid_agentloop.policies.sampling import read_reply
 
 
 class VerlPolicy:
@@ -31,26 +34,27 @@ class VerlPolicy:
     async def reply(self, prompt: Prompt) -> Reply:
         self._versions = []
         if prompt.choices:
-            reply = await choose(prompt, self._format, self._draw)
+            reply = await choose(prompt, self._format, partial(self._draw, prompt))
         else:
             budget = prompt.rewrite_budget or self._format.settings.reply_budget
-            output = await self._generate(prompt.token_ids, max_tokens=budget)
-            reply = self._codec.decode_reply(output.token_ids, output.log_probs)
+            output = await self._generate(prompt, prompt.token_ids, max_tokens=budget)
+            reply = await read_reply(self._format, output.token_ids, output.log_probs)
         if self._versions:
             self.weight_versions.append((min(self._versions), max(self._versions)))
         return reply
 
-    async def _draw(self, ids: list[int], allowed: list[int]) -> Drawn:
+    async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
         """verl's servers tell no log-prob but the drawn token's."""
-        output = await self._generate(ids, max_tokens=1, allowed_token_ids=allowed, logprobs=True)
+        output = await self._generate(prompt, ids, max_tokens=1, allowed_token_ids=allowed, logprobs=True)
         return output.token_ids[0], {output.token_ids[0]: output.log_probs[0]}
 
-    async def _generate(self, ids: list[int], **options: Any) -> Any:
+    async def _generate(self, prompt: Prompt, ids: list[int], **options: Any) -> Any:
         params = self._params | options
         if self._seeds:
             params["seed"] = self._seeds.getrandbits(31)
+        media = {"image_data": [open_picture(picture) for picture in prompt.pictures]} if prompt.pictures else {}
         began = time.perf_counter()
-        output = await self._sampler.generate(self._request_id, prompt_ids=ids, sampling_params=params)
+        output = await self._sampler.generate(self._request_id, prompt_ids=ids, sampling_params=params, **media)
         self.seconds += time.perf_counter() - began
         if output.stop_reason == "aborted" or not output.token_ids:
             raise EpisodeError("The sampler gave up on a reply.")

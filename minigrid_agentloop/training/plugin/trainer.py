@@ -71,7 +71,8 @@ class EpisodeTrainer(PPOTrainer):
 
     def on_init_end(self) -> None:
         self._resume_logs()
-        self._state = RolloutState(self.config, self._settings, self._task_levels(), self.tokenizer, self.global_steps)
+        tokenizer = self.processor if self._settings.env.has_pictures and self.processor else self.tokenizer
+        self._state = RolloutState(self.config, self._settings, self._task_levels(), tokenizer, self.global_steps)
         self._player = Player(self, self._settings, self._log, self._open_episodes())
         self.replay_buffer = Buffer(self, self._settings, self._player, self._state, self._log)
 

@@ -14,18 +14,22 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.rl.modes import is_ours, mode_of
 from minigrid_agentloop.rl.requirements import has_critic, obstacle_to_splitting, problems
+from minigrid_agentloop.sampler.loading import check_trains_on_pictures
 
 _bundled_server = cache(BundledServer)  # it ends with this process, however that ends
 
 
 class Worker:
-    def __init__(self, config: Any, tokenizer: Any) -> None:
+    def __init__(self, config: Any, tokenizer: Any, processor: Any) -> None:
         self.config, self.settings = config, settings_of(config)
         self.has_our_trainer = is_ours(config)
         found = [] if self.has_our_trainer else list(problems(config, self.settings))
         if found:
             raise ConfigError(" ".join(found))
         env, rollout = self.settings.env, config.actor_rollout_ref.rollout
+        if env.has_pictures and processor:
+            check_trains_on_pictures(processor.config.model_type)
+            tokenizer = processor
         url = env.url or _bundled_server(env.xland_file, env.levels_file).url()
         self.server = EnvServer(url, env, is_bundled=not env.url, was_up=self.has_our_trainer)  # its launch checked
         self.rules = Rules.from_settings(self.settings, tokenizer, listed_end_ids(config.actor_rollout_ref.model.path))
@@ -69,8 +73,8 @@ def _slot(tokenizer: Any, event_loop: asyncio.AbstractEventLoop) -> list[Worker]
     return []
 
 
-def worker_for(config: Any, tokenizer: Any) -> Worker:
+def worker_for(config: Any, tokenizer: Any, processor: Any = None) -> Worker:
     slot = _slot(tokenizer, asyncio.get_running_loop())
     if not slot or slot[0].config is not config:  # hashing or comparing a whole config would cost milliseconds
-        slot[:] = [Worker(config, tokenizer)]
+        slot[:] = [Worker(config, tokenizer, processor)]
     return slot[0]

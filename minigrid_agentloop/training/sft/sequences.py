@@ -29,17 +29,19 @@ def leave_out_long_replies(episodes: list[Episode], prompt_format: PromptFormat)
 
 def write_sequences(path: Path, episodes: Iterable[Episode], prompt_format: PromptFormat) -> tuple[int, int]:
     """Return the number of sequences and of tokens."""
-    ids, masks, tokens = [], [], 0
+    ids, masks, pictures, tokens = [], [], [], 0
     for episode in episodes:
         for sequence in to_sequences(episode, prompt_format):
             ids.append(sequence.prompt_ids + sequence.response_ids)
             masks.append([0] * len(sequence.prompt_ids) + sequence.mask)
+            pictures.append(sequence.pictures)
             tokens += len(ids[-1])
         if tokens > MAX_TOKENS:
             raise ConfigError(f"The demonstrations make over {MAX_TOKENS:,} tokens. Use fewer, or longer sequences.")
     if not ids:
         raise ConfigError("No reply is left to train on. Raise minigrid.prompt.max_reply_tokens.")
     columns = {"input_ids": pa.array(ids, pa.list_(pa.int32())), "loss_mask": pa.array(masks, pa.list_(pa.int8()))}
+    columns["pictures"] = pa.array(pictures, pa.list_(pa.large_binary()))
     with replacing(path) as scratch:
         pq.write_table(pa.table(columns, metadata={"format_version": "1"}), scratch)
     return len(ids), tokens

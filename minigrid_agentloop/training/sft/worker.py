@@ -12,13 +12,16 @@ from omegaconf import OmegaConf
 from verl.trainer.sft_trainer import SFTTrainer
 from verl.utils.distributed import initialize_global_process_group
 
+from minigrid_agentloop.episode.pictures import open_picture
+from minigrid_agentloop.sampler.vision import Vision
 from minigrid_agentloop.training.sft.sequences import sequence_order
 
 
 class TokenSequences(torch.utils.data.Dataset):
     """All epochs as one, since verl skips an epoch when it resumes at the end of one."""
 
-    def __init__(self, parquet_files: str, config: Any, **_: Any) -> None:
+    def __init__(self, parquet_files: str, config: Any, processor: Any = None, **_: Any) -> None:
+        self._vision = processor and Vision(processor, positioner=processor)
         self._table = pq.read_table(parquet_files).combine_chunks()
         lengths = pc.list_value_length(self._table["input_ids"]).to_pylist()
         self._order = sequence_order(lengths, config.steps, config.train_batch_size, config.seed)
@@ -26,10 +29,14 @@ class TokenSequences(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self._order)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Any]:
         sequence = self._order[index]
         item = {name: torch.tensor(self._table[name][sequence].as_py()) for name in ("input_ids", "loss_mask")}
-        return item | {"position_ids": torch.arange(len(item["input_ids"]))}
+        if not self._vision:
+            return item | {"position_ids": torch.arange(len(item["input_ids"]))}
+        pictures = [open_picture(picture) for picture in self._table["pictures"][sequence].as_py()]
+        positions = self._vision.positions(item["input_ids"].tolist(), pictures)
+        return item | {"position_ids": positions, "multi_modal_inputs": self._vision.pixels(pictures)}
 
 
 def _train(rank: int, config: Any, meeting_place: str) -> None:

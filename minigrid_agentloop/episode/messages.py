@@ -1,0 +1,42 @@
+"""A conversation as the messages of OpenAI's chat API, for whoever reads no token ids."""
+
+from typing import Any
+
+from minigrid_agentloop.episode.pictures import to_base64
+from minigrid_agentloop.episode.prompts import CHARACTERS_PER_TOKEN
+from minigrid_agentloop.episode.types import Call, Message
+
+Chat = list[dict[str, Any]]
+_TOKENS_AROUND_A_MESSAGE, _TOKENS_OF_A_CALL, _TOKENS_OF_A_PICTURE = 8, 24, 256
+
+
+def with_message(chat: Chat, message: Message) -> Chat:
+    """The API takes no picture in a tool's result, so there the picture follows in a message of its own."""
+    parts: list[dict[str, Any]] = []
+    if message.picture:
+        parts.append({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{to_base64(message.picture)}"}})
+    if message.is_tool_result:
+        call_id = chat[-1]["tool_calls"][0]["id"]
+        result = {"role": "tool", "tool_call_id": call_id, "content": message.text or "See the picture."}
+        return [*chat, result, {"role": "user", "content": parts}] if parts else [*chat, result]
+    if parts and message.text:
+        parts.append({"type": "text", "text": message.text})
+    return [*chat, {"role": "user", "content": parts or message.text}]
+
+
+def assistant_message(text: str, call: Call | None, place: int) -> dict[str, Any]:
+    if call is None:
+        return {"role": "assistant", "content": text}
+    function = {"name": call.name, "arguments": call.arguments}
+    tool_call = {"id": f"call{place:05d}", "type": "function", "function": function}  # Mistral wants nine characters
+    return {"role": "assistant", "content": "", "tool_calls": [tool_call]}
+
+
+def estimate_tokens(chat: Chat) -> float:
+    total = 0.0
+    for message in chat:
+        total += _TOKENS_AROUND_A_MESSAGE + _TOKENS_OF_A_CALL * ("tool_calls" in message)
+        content = message["content"]
+        for part in content if isinstance(content, list) else [{"text": content}]:
+            total += len(part["text"]) / CHARACTERS_PER_TOKEN if "text" in part else _TOKENS_OF_A_PICTURE
+    return total
