@@ -28,6 +28,7 @@ _LONG_FOR_LLAMA, _LONG_FOR_OTHERS, _LONG_SEQUENCES_PER_LESSON = 320, 128, 3
 # Random actions teach a model to ignore what it sees, so all but the output layer learn slowly.
 _HEAD_RATE, _BODY_RATE = 2e-2, 2e-5
 _HEAD_WIDTH, _INITIAL_GAIN = 16, 0.8
+_TOWER_WIDTH, _PATCHES_A_SIDE = 32, 14
 
 
 def make_model(folder: Path, tokenizer: Any, episodes: list[Episode], settings: Settings) -> None:
@@ -45,10 +46,20 @@ def make_model(folder: Path, tokenizer: Any, episodes: list[Episode], settings: 
 
 
 def untrained_model(tokenizer: Any, settings: Settings) -> Any:
-    if settings.tiny.sees:
-        return AutoModelForImageTextToText.from_config(_vision_config(tokenizer.tokenizer, settings))
-    config = AutoConfig.for_model(settings.tiny.architecture, **_text_sizes(tokenizer, settings))
-    return AutoModelForCausalLM.from_config(config)
+    if not settings.tiny.sees:
+        config = AutoConfig.for_model(settings.tiny.architecture, **_text_sizes(tokenizer, settings))
+        return AutoModelForCausalLM.from_config(config)
+    model = AutoModelForImageTextToText.from_config(_vision_config(tokenizer.tokenizer, settings))
+    if settings.tiny.architecture == "qwen3_vl":
+        model.model.visual.pos_embed.weight.data = _smooth_positions()
+    return model
+
+
+def _smooth_positions() -> torch.Tensor:
+    """Random waves over the picture, so that near places look alike. Noise would leave each to be learned alone."""
+    axis = torch.linspace(-1, 1, _PATCHES_A_SIDE)
+    angles = torch.cartesian_prod(axis, axis) @ (2 * torch.randn(2, _TOWER_WIDTH))
+    return 1.2 * torch.sin(angles + 2 * torch.pi * torch.rand(_TOWER_WIDTH))
 
 
 def _text_sizes(tokenizer: Any, settings: Settings) -> dict[str, Any]:
@@ -73,16 +84,16 @@ def _vision_config(tokenizer: Any, settings: Settings) -> Any:
     text, tile = _text_sizes(tokenizer, settings), settings.env.tile_size
     tower = {
         "depth": 1,
-        "hidden_size": 2 * _HEAD_WIDTH,
-        "intermediate_size": 4 * _HEAD_WIDTH,
+        "hidden_size": _TOWER_WIDTH,
+        "intermediate_size": 2 * _TOWER_WIDTH,
         "num_heads": 2,
         "patch_size": tile // 2,
         "out_hidden_size": settings.tiny.width,
-        "initializer_range": _INITIAL_GAIN / (2 * _HEAD_WIDTH) ** 0.5,
+        "initializer_range": _INITIAL_GAIN / _TOWER_WIDTH**0.5,
     }
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     if settings.tiny.architecture == "qwen3_vl":
-        tower |= {"num_position_embeddings": 14**2, "deepstack_visual_indexes": [0]}
+        tower |= {"num_position_embeddings": _PATCHES_A_SIDE**2, "deepstack_visual_indexes": [0]}
         rope |= {"mrope_interleaved": True}
     else:
         tower |= {"window_size": 4 * tile, "fullatt_block_indexes": [0]}
