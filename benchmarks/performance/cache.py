@@ -1,7 +1,6 @@
 """The tokens that vLLM prefills in a validation whose episodes do not all fit its cache, by vLLM's own count."""
 
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 
 from benchmarks.performance.load import Row
@@ -17,7 +16,7 @@ SETTINGS = [
 ]
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     with forked_workers() as quick_start:
         all_at_once, bounded = _prefill(quick_start, f"minigrid.max_open_episodes={EPISODES}"), _prefill(quick_start)
     yield (

@@ -3,7 +3,6 @@
 import asyncio
 import resource
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 
 import psutil
@@ -17,7 +16,7 @@ from tests.support.servers import Server, bundled_server
 _FEW, _MANY, _TURNS, _IN_ALL = 200, 2000, 20, 100_000
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with bundled_server() as server:

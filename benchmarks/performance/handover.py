@@ -2,7 +2,6 @@
 
 import subprocess
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,7 @@ _VERL_POLL_SECONDS = 2
 _BATCH_OF_L40S = ["data.train_batch_size=4", "actor_rollout_ref.rollout.n=8", "minigrid.context.max_turns=null"]
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as out_dir:
         overrides = [*_BATCH_OF_L40S, "trainer.total_training_steps=15", f"minigrid.out_dir={out_dir}"]
         subprocess.run(["bash", ROOT / "launch/grpo_cpu.sh", *overrides], stdout=subprocess.DEVNULL, check=True)

@@ -16,16 +16,18 @@ _HANDSHAKE = (
     b"GET /ws HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
 )
+_AT_ONCE, _GROUP, _TURNS = 64, 8, 20
 _TEXT, _PING, _PONG = 0x81, 0x89, 0x8A
 
 
-def play_at_random(port: int, steps: int, action_field: str = "command", at_once: int = 64) -> None:
-    """Take `steps` steps of GoToLocal, over `at_once` connections, with a reset after each ending."""
-    moves = [_frame(_TEXT, json.dumps({"type": "step", "data": {action_field: move}}).encode()) for move in MOVES]
-    resets = (_frame(_TEXT, b'{"type":"reset","data":{"level":"GoToLocal","seed":%d}}' % seed) for seed in count())
+def play_at_random(port: int, steps: int, level: str = "GoToLocal", first_seed: int = 0) -> None:
+    """Take `steps` steps as training would: 64 episodes at once, of up to 20 steps, in groups of 8 with one seed."""
+    moves = [_frame(_TEXT, json.dumps({"type": "step", "data": {"command": move}}).encode()) for move in MOVES]
+    tasks = ({"level": level, "seed": first_seed + episode // _GROUP} for episode in count())
+    resets = (_frame(_TEXT, json.dumps({"type": "reset", "data": task}).encode()) for task in tasks)
     chance = random.Random(0)
     with selectors.DefaultSelector() as selector:
-        for connection in [_connect(port) for _ in range(at_once)]:
+        for connection in [_connect(port) for _ in range(_AT_ONCE)]:
             selector.register(connection, selectors.EVENT_READ, bytearray())
             connection.sendall(next(resets))
         while selector.get_map():
@@ -36,7 +38,7 @@ def play_at_random(port: int, steps: int, action_field: str = "command", at_once
                     if steps <= 0:
                         selector.unregister(key.fileobj)
                         key.fileobj.close()
-                    elif b'"done":true' in answer:
+                    elif b'"done":true' in answer or b'"step_idx":%d,' % _TURNS in answer:
                         key.fileobj.sendall(next(resets))
                     else:
                         key.fileobj.sendall(chance.choice(moves))

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import time
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,7 +71,7 @@ class StockLoop(AgentLoopBase):
         return AgentLoopOutput(prompt_ids=prompt, metrics={}, **response)
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     with bundled_server() as server:
         for turns, rounds in ((10, 16), (100, 2), (1000, 1)):

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from subprocess import DEVNULL
@@ -23,7 +22,7 @@ _OVERRIDES = [
 ]
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     with forked_workers() as quick_start, bundled_server() as server:
         runs = {
             mode: asyncio.run(_train(server.port, quick_start, f"trainer.v1.trainer_mode={mode}"))

@@ -3,7 +3,6 @@
 import subprocess
 import tempfile
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from minigrid_agentloop.files import read_jsonl
 from tests.support.servers import ROOT
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as out_dir:
         began, peak = time.perf_counter(), 0
         command = ["bash", ROOT / "launch/grpo_cpu.sh", f"minigrid.out_dir={out_dir}"]

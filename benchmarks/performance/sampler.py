@@ -2,7 +2,6 @@
 
 import random
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from tests.conftest import SMOLLM
 _TURNS = 20
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     # A model, how many episodes play at once, and the usual tokens of its instructions, a view and a reply.
     cases = {

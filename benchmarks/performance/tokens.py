@@ -1,7 +1,6 @@
 """The tokens that the trainer reads for the bot's episodes."""
 
 import asyncio
-from argparse import Namespace
 from collections.abc import Iterator
 
 from transformers import AutoTokenizer
@@ -23,7 +22,7 @@ from tests.support.servers import bundled_server
 _SEEDS = 20
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     settings, tokenizer = load_config(["recipe=l40s"]).settings, AutoTokenizer.from_pretrained(SMOLLM)
     with bundled_server() as server:
         episodes = asyncio.run(_play(server.url, settings))

@@ -2,7 +2,6 @@
 
 import os
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 
 from benchmarks.performance.load import Row, play_at_random
@@ -11,7 +10,7 @@ from tests.support.servers import bundled_server
 _STEPS = 50_000
 
 
-def measure(_: Namespace) -> Iterator[Row]:
+def measure() -> Iterator[Row]:
     cores = len(os.sched_getaffinity(0))
     (one, _), (many, client_share) = _throughput(1), _throughput(cores)
     yield (

@@ -7,6 +7,8 @@ max_logprob_gap: null
 max_open_episodes: null
 check_memory_fit: true
 skip_no_signal: true
+share_prefixes: true
+single_pass: true
 max_refills: 0
 
 env:

@@ -51,6 +51,8 @@ class Dialect:
             raise ConfigError(
                 "This server offers no other view. Upgrade it, or unset minigrid.env.url to use the bundled one."
             )
+        if settings.blank_pictures and not settings.has_pictures:
+            raise ConfigError(f"The view {settings.view} has no picture. Set minigrid.env.blank_pictures=false.")
         if settings.level_kwargs and "state_hash" not in _properties(schema, "observation"):
             raise ConfigError("This server may ignore level_kwargs. Give its own arguments as minigrid.env.reset_args.")
         named = settings.text_field if isinstance(settings.text_field, list) else [settings.text_field]

@@ -96,12 +96,6 @@ class EnvSettings(Section):
     def has_pictures(self) -> bool:
         return "image" in self.view
 
-    @model_validator(mode="after")
-    def _only_pictures_are_blanked(self) -> Self:
-        if self.blank_pictures and not self.has_pictures:
-            raise ValueError(f"view={self.view} has no picture to blank. Set minigrid.env.blank_pictures=false.")
-        return self
-
 
 class EpisodeSettings(Section):
     """When an episode ends, and what counts as a success."""
@@ -447,6 +441,10 @@ class Settings(Section):
     """Refuse a run that, by an estimate, does not fit the memory of the GPUs or the host."""
     skip_no_signal: Annotated[bool, Role.TRAIN] = True
     """Leave zero-advantage groups out of the update, where that changes no gradient."""
+    share_prefixes: bool = True
+    """Compute the tokens that sequences begin with alike only once in an update. It changes no gradient."""
+    single_pass: bool = True
+    """Spare the pass for the old log-probs where the update's own gives the same values. It changes no gradient."""
     max_refills: Annotated[int, Field(ge=0, le=100), _TRAINER] = 0
     """Rounds of dynamic sampling: each replaces a step's zero-advantage groups with new ones."""
 

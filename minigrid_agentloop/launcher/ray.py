@@ -11,6 +11,10 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.launcher.modes import sampler_gpus
 
 RAY_INIT = "ray_kwargs.ray_init"
+READ_ON_IMPORT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Ray on loopback on Linux too
+    "RAY_task_events_report_interval_ms": "0",  # there is no dashboard to show them
+}
 _CPUS_PER_GPU, _CPUS_PER_SAMPLER_GPU = 3, 2  # what verl's placement groups reserve
 
 
@@ -77,8 +81,7 @@ def local_ray_environment(private_home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "none",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Ray on loopback on Linux too
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
-        "RAY_task_events_report_interval_ms": "0",  # there is no dashboard to show them
+        **READ_ON_IMPORT,
     }

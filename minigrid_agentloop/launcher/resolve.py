@@ -29,6 +29,7 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import is_installed
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.console import warn
+from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
 from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
@@ -174,7 +175,7 @@ def _defaults(config: Config) -> dict[str, Any]:
         levels = config.settings.levels_for(split)
         values[f"data.{split}_files"] = [str(task_file(out_dir, level, split)) for level in levels]
     if shlex.quote(sys.executable) != sys.executable:  # Ray puts the path into a shell line as it is
-        values["ray_kwargs.ray_init.runtime_env.py_executable"] = shlex.quote(sys.executable)
+        values[PY_EXECUTABLE] = shlex.quote(sys.executable)
     variables = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)}
     variables |= {"TENSORBOARD_DIR": str(out_dir / "tensorboard"), "WANDB_DIR": str(out_dir)}
     return values | {f"{ENV_VARS}.{name}": value for name, value in variables.items()}

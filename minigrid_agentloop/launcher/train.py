@@ -19,6 +19,7 @@ from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.doctor import Findings, Report, examine
 from minigrid_agentloop.launcher.checks.model_files import download_model
 from minigrid_agentloop.launcher.console import LOG, Progress, cause_of_failure, say, size_of
+from minigrid_agentloop.launcher.forking import PY_EXECUTABLE, quick_python
 from minigrid_agentloop.launcher.process import supervise
 from minigrid_agentloop.launcher.ray import check_ray, driver_environment, is_local, local_ray_values
 from minigrid_agentloop.launcher.tasks import other_sources, provide_tasks
@@ -37,6 +38,7 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
     check_same_run(out_dir, run)
     cautions = cautions_on_resuming(read_run(out_dir), run, last_saved_step(config))
     with ExitStack() as whole_run:
+        python = whole_run.enter_context(quick_python(config))
         with server_url(settings.env) as url:
             findings = examine(config, url, report)
             whole_run.enter_context(claim(out_dir, run))
@@ -53,6 +55,8 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
             _copy_instructions(config)
             model = provide_model(config, findings, resuming=saved > 0)
             for_verl = config.with_values(_launch_values(config, model) | wandb_run_values(config, resuming=saved > 0))
+            if python and program[0] == sys.executable:
+                for_verl, program = for_verl.with_values({PY_EXECUTABLE: shlex.quote(python)}), [python, *program[1:]]
             _run_trainer(for_verl, program, progress)
         say("\n".join([progress.summary(), *overlaps]))
         if config.rehearsing:

@@ -47,7 +47,7 @@ def check_gap(metrics: dict[str, Any], limit: float | None) -> None:
     if math.isnan(gap) or gap > limit:
         raise RunError(
             f"The sampler's and the trainer's log-probs differ by {gap:.3g}, over {LIMIT}={limit:g}. "
-            "They may not have the same weights, so the update was not made."
+            "They may not have the same weights, so this step is not kept."
         )
 
 

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.rl.modes import OUR_MODES, asynchrony_problems, is_ours, mode_of
+from minigrid_agentloop.rl.modes import OUR_MODES, asynchrony_problems, is_ours, mode_of, updates_per_step
 
 VISION_TOWER = ".*visual.*"  # its modules, as PEFT matches them
 _A = "actor_rollout_ref"
@@ -30,13 +30,16 @@ _FIXED_FOR_OUR_TRAINER = {
     "distillation.enabled": (False, "a teacher would see only an episode's last sequence"),
 }
 _LIMITS_LOGITS = "only our own FSDP2 engine takes log-probs under minigrid.prompt.constrained"
+_FOR_OUR_LOGITS = {  # with any other value, verl's own code takes the log-probs
+    f"{_A}.actor.strategy": "fsdp2",
+    f"{_A}.model.use_fused_kernels": False,
+    f"{_A}.actor.calculate_sum_pi_squared": False,
+    f"{_A}.actor.ulysses_sequence_parallel_size": 1,
+    f"{_A}.actor.fsdp_config.ulysses_sequence_parallel_size": 1,
+}
 _FIXED_FOR_CONSTRAINED_CHOICE = {
-    f"{_A}.actor.strategy": ("fsdp2", _LIMITS_LOGITS),
+    **{key: (value, _LIMITS_LOGITS) for key, value in _FOR_OUR_LOGITS.items()},
     f"{_A}.ref.strategy": ("fsdp2", _LIMITS_LOGITS),
-    f"{_A}.model.use_fused_kernels": (False, _LIMITS_LOGITS),
-    f"{_A}.actor.calculate_sum_pi_squared": (False, _LIMITS_LOGITS),
-    f"{_A}.actor.ulysses_sequence_parallel_size": (1, _LIMITS_LOGITS),
-    f"{_A}.actor.fsdp_config.ulysses_sequence_parallel_size": (1, _LIMITS_LOGITS),
     f"{_A}.ref.fsdp_config.ulysses_sequence_parallel_size": (1, _LIMITS_LOGITS),
     f"{_A}.rollout.logprobs_mode": ("processed_logprobs", "raw log-probs ignore minigrid.prompt.constrained"),
 }
@@ -82,6 +85,15 @@ def curriculum_problems(settings: Settings, levels: Collection[str]) -> Iterator
 
 def has_critic(tree: Any) -> bool:
     return tree.algorithm.adv_estimator == "gae"
+
+
+def one_pass_is_enough(tree: Any) -> bool:
+    """Whether a step's only update starts from the old policy, and nothing needs its log-probs before that update."""
+    correction = tree.algorithm.get("rollout_correction") or {}
+    is_corrected = any(correction.get(key) for key in ("rollout_is", "rollout_rs", "bypass_mode"))
+    updates = updates_per_step(tree) * tree.actor_rollout_ref.actor.ppo_epochs
+    takes_our_logits = all(OmegaConf.select(tree, key) == value for key, value in _FOR_OUR_LOGITS.items())
+    return updates == 1 and takes_our_logits and mode_of(tree) == "sync" and not is_corrected and not has_critic(tree)
 
 
 def compares_within_groups(tree: Any) -> bool:

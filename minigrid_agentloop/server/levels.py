@@ -1,15 +1,17 @@
 """The levels that the server plays, their names, and how one is started."""
 
 import io
+import pickle
 import re
 import runpy
 from contextlib import redirect_stdout
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
+from minigrid.core.world_object import Wall
 from minigrid.minigrid_env import MiniGridEnv
 
 from minigrid_agentloop.errors import ConfigError, EpisodeError, MinigridError, one_line, suggest
@@ -47,7 +49,7 @@ def register_levels(path: str) -> None:
         runpy.run_path(path)
     except Exception as error:
         raise ConfigError(f"Cannot run the levels file {path} ({one_line(repr(error))}).") from error
-    for table in (_ids_by_spelling, level_ids, _name_of):
+    for table in (_ids_by_spelling, level_ids, _name_of, _layout):
         table.cache_clear()
 
 
@@ -93,7 +95,12 @@ def _name_of(level_id: str) -> str:
 def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str, Any] | None = None) -> MiniGridEnv:
     """Build a new environment, so that nothing of an earlier episode can shape this one."""
     if not kwargs:
-        return _start(name, seed, variant, {})
+        is_stock = str(gymnasium.spec(level_ids()[name]).entry_point).startswith(("minigrid.", f"{__package__}."))
+        return (
+            _copy_of(*_layout(name, seed, variant))
+            if is_stock and seed is not None
+            else _start(name, seed, variant, {})
+        )
     _check_kwargs(kwargs)
     try:
         return _start(name, seed, variant, kwargs)
@@ -101,6 +108,21 @@ def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str,
         raise
     except Exception as error:  # minigrid checks its arguments by asserts, or not at all
         raise ConfigError(f"{name} cannot be built with these level_kwargs: {one_line(repr(error))}") from None
+
+
+@lru_cache(maxsize=256)
+def _layout(name: str, seed: int, variant: int) -> tuple[bytes, dict[str, Any]]:
+    """The episodes of a group share a seed, so it is built once. Its spaces never change."""
+    env, wall = _start(name, seed, variant, {}), Wall()
+    env.grid.grid = [wall if type(thing) is Wall and thing.color == wall.color else thing for thing in env.grid.grid]
+    spaces = {key: vars(env).pop(key) for key in ("action_space", "observation_space")}
+    return pickle.dumps(env), spaces
+
+
+def _copy_of(pickled: bytes, spaces: dict[str, Any]) -> MiniGridEnv:
+    env = pickle.loads(pickled)
+    vars(env).update(spaces)
+    return env
 
 
 def _check_kwargs(kwargs: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 verl has no settings for these changes, so each override says why it is there.
 """
 
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,19 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from minigrid_agentloop.models.shards import Shard, read_shards
 from minigrid_agentloop.sampler.allowed import keep_allowed, rule_out
 from minigrid_agentloop.sampler.loading import placeholder_ids
+from minigrid_agentloop.training import prefix_tree
+from minigrid_agentloop.training.signals import COMPUTED_TOKENS, ROW, SCORES, SHARE_PREFIXES, SINGLE_PASS
 
 
 # verl prefers an engine for a vendor to its own, which is for any.
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cuda", vendor="nvidia")
 class Engine(FSDPEngineWithLMHead):
+    def initialize(self) -> None:
+        super().initialize()
+        self._own_attention = self.module.config._attn_implementation
+        gc.collect()
+        gc.freeze()  # verl collects garbage at each weight sync, and would walk all that it has imported
+
     def _build_lora_module(self, module: Any) -> Any:
         """Hold the frozen weights in the type that FSDP would cast them to for each pass. The adapter keeps its own.
 
@@ -62,18 +71,34 @@ class Engine(FSDPEngineWithLMHead):
         Most tokens are observations. verl would hold a row as wide as the vocabulary for each of them and, without
         flash-attn, take their log-probs one by one in Python.
         """
-        self._scored = None
+        self._scored, self._tree, self._scores = None, None, []
         if self._needs_every_position(micro_batch):
             return super().forward_step(micro_batch, loss_function, forward_only)
+        input_ids = micro_batch["input_ids"]
         sequences, places = self._scored = scored_positions(micro_batch)
-        starts = micro_batch["input_ids"].offsets().cpu()
+        tokens = input_ids.offsets().cpu()[sequences] + places
+        if get_non_tensor_data(micro_batch, SHARE_PREFIXES, False) and prefix_tree.can_share_prefixes(
+            self.module.config
+        ):
+            self._tree = prefix_tree.PrefixTree.of([row.tolist() for row in rows_of(input_ids)], get_device_id())
+            tokens = self._tree.node_of_token[tokens]
+        # It must last until the backward pass, which may compute the layers again.
+        self.module.config._attn_implementation = prefix_tree.ATTENTION if self._tree else self._own_attention
 
         def keep_scored(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
             (hidden,) = inputs
-            return hidden[:, starts[sequences] + places] if self.use_remove_padding else hidden[None, sequences, places]
+            return hidden[:, tokens] if self._tree or self.use_remove_padding else hidden[None, sequences, places]
 
         with self.module.get_output_embeddings().register_forward_pre_hook(keep_scored):
-            return super().forward_step(micro_batch, loss_function, forward_only)
+            loss, output = super().forward_step(micro_batch, loss_function, forward_only)
+        if not forward_only and get_non_tensor_data(micro_batch, SHARE_PREFIXES, None) is not None:
+            computed = len(self._tree.token_ids if self._tree else input_ids.values())
+            output["metrics"] |= {COMPUTED_TOKENS: computed} | ({SCORES: self._scores} if self._scores else {})
+        return loss, output
+
+    def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, output_args = super().prepare_model_inputs(micro_batch)
+        return self._tree.model_inputs() if self._tree else inputs, output_args
 
     def prepare_model_outputs(
         self, output: Any, output_args: dict[str, Any], micro_batch: Any, logits_processor_func: Any
@@ -94,6 +119,8 @@ class Engine(FSDPEngineWithLMHead):
         columns = {"log_probs": -torch.nn.functional.nll_loss(table, input_ids.values()[tokens + 1], reduction="none")}
         if get_non_tensor_data(micro_batch, "calculate_entropy", default=False):
             columns["entropy"] = -(table.exp() * table).sum(-1)
+        if get_non_tensor_data(micro_batch, SINGLE_PASS, default=False):
+            self.take_as_old_log_probs(micro_batch, columns["log_probs"].detach(), table.detach())
         zeros = table.new_zeros(len(input_ids.values()))
         return {
             name: torch.nested.nested_tensor_from_jagged(zeros.index_put((tokens,), values), input_ids.offsets())
@@ -119,10 +146,27 @@ class Engine(FSDPEngineWithLMHead):
         with patch.object(torch, "load", load_onto_our_mesh):
             super().load_checkpoint(local_path, *arguments, **options)
 
+    def take_as_old_log_probs(self, micro_batch: Any, log_probs: torch.Tensor, table: torch.Tensor) -> None:
+        """The weights have not changed since they sampled, so a pass before this one would give these values."""
+        mask = micro_batch["loss_mask"]
+        spread = log_probs.new_zeros(len(mask.values())).masked_scatter(mask.values().bool(), log_probs)
+        longest = int(mask.offsets().diff().max())
+        micro_batch["old_log_probs"] = torch.nested.nested_tensor_from_jagged(
+            spread, mask.offsets(), max_seqlen=longest
+        )
+        both = torch.stack([log_probs, -(table.exp() * table).sum(-1)], dim=1).cpu()
+        pieces = both.split([int(row.sum()) for row in rows_of(mask)])
+        self._scores = [(row, piece.numpy()) for row, piece in zip(micro_batch[ROW].tolist(), pieces, strict=True)]
+
     def _needs_every_position(self, micro_batch: Any) -> bool:
         """These options of verl's go through its own code."""
         options = ("use_fused_kernels", "calculate_sum_pi_squared", "distillation_use_topk")
         return self.use_ulysses_sp or any(get_non_tensor_data(micro_batch, name, default=False) for name in options)
+
+
+def rows_of(nested: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """On the CPU. `unbind` takes ten times as long."""
+    return nested.values().cpu().split(nested.offsets().diff().tolist())
 
 
 def scored_positions(micro_batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -132,8 +176,8 @@ def scored_positions(micro_batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """
     lengths = micro_batch["input_ids"].offsets().diff().tolist()
     sequences, places = [], []
-    for number, (length, mask) in enumerate(zip(lengths, micro_batch["loss_mask"].unbind(), strict=True)):
-        trained = mask.cpu().nonzero()[:, 0] + length - len(mask)
+    for number, (length, mask) in enumerate(zip(lengths, rows_of(micro_batch["loss_mask"]), strict=True)):
+        trained = mask.nonzero()[:, 0] + length - len(mask)
         places.append(trained[trained > 0] - 1)
         sequences.append(torch.full_like(places[-1], number))
     return torch.cat(sequences), torch.cat(places)
@@ -145,7 +189,7 @@ def _allowed_ids(micro_batch: Any, sequences: torch.Tensor, places: torch.Tensor
         return {}
     lengths = micro_batch["input_ids"].offsets().diff().tolist()
     drawn_among: dict[tuple[int, int], list[int]] = {}
-    masks = micro_batch["loss_mask"].unbind()
+    masks = rows_of(micro_batch["loss_mask"])
     for number, (fields, mask) in enumerate(zip(micro_batch["extra_fields"], masks, strict=True)):
         before_response = lengths[number] - len(mask) - 1
         drawn_among |= {(number, before_response + place): ids for place, ids in fields.get("allowed_ids", ())}

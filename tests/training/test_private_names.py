@@ -10,6 +10,7 @@ OURS, TRAINER = "minigrid_agentloop.training", ["self", "batch", "metrics"]
 PRIVATE = {
     f"{OURS}.plugin.trainer.EpisodeTrainer": {
         "_get_required_batch_multiple": ["self", "dp_size"],
+        "_compute_old_log_prob": TRAINER,
         "_compute_advantage": TRAINER,
         "_compute_values": TRAINER,
         "_compute_metrics": TRAINER,
@@ -17,6 +18,11 @@ PRIVATE = {
         "_validate": ["self"],
         "_maybe_log_val_generations": ["self", "inputs", "outputs", "scores"],
         "_val_metrics_update": ["self", "data_sources", "sample_uids", "reward_extra_infos_dict", "sample_turns"],
+    },
+    f"{OURS}.plugin.store.StoringWorker": {
+        "_agent_loop_postprocess": ["self", "output", "validate"],
+        "_compute_multi_modal_inputs": ["self", "output", "input_ids"],
+        "_compute_position_ids": ["self", "input_ids", "attention_mask", "multi_modal_inputs"],
     },
     f"{OURS}.engine.Engine": {
         "_build_lora_module": ["self", "module"],

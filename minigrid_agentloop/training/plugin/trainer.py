@@ -7,6 +7,8 @@ method says why it is there.
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,6 @@ import ray
 import torch
 import transfer_queue as tq
 from omegaconf import OmegaConf
-from tensordict import TensorDict
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer, register_trainer
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
@@ -32,18 +33,19 @@ from minigrid_agentloop.policies.sampling import open_episodes_for
 from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
 from minigrid_agentloop.rl.modes import OUR_MODES, updates_per_step
-from minigrid_agentloop.rl.requirements import curriculum_problems, problems
+from minigrid_agentloop.rl.requirements import curriculum_problems, one_pass_is_enough, problems
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.checkpoints import mark_complete
 from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.training.cpu.client import BatchingClient
-from minigrid_agentloop.training.plugin import validation
+from minigrid_agentloop.training.plugin import store, validation
 from minigrid_agentloop.training.plugin.buffer import Buffer
-from minigrid_agentloop.training.plugin.columns import write_advantages
+from minigrid_agentloop.training.plugin.columns import Columns
 from minigrid_agentloop.training.plugin.dispatch import task_of
 from minigrid_agentloop.training.plugin.estimators import check_registered
 from minigrid_agentloop.training.plugin.player import Player
 from minigrid_agentloop.training.plugin.specimen import describe_group
+from minigrid_agentloop.training.signals import COMPUTED_TOKENS, SCORES, SHARE_PREFIXES, SINGLE_PASS
 
 
 class EpisodeTrainer(PPOTrainer):
@@ -65,6 +67,10 @@ class EpisodeTrainer(PPOTrainer):
         self.trainer_mode, self.parameter_sync_step = "sync", 1
         RolloutReplicaRegistry.register("vllm", lambda: import_module(f"{__package__}.vllm_replica").Replica)
         self._rollout = config.actor_rollout_ref.rollout
+        if not self._rollout.agent.get("agent_loop_manager_class"):
+            OmegaConf.update(
+                self._rollout.agent, "agent_loop_manager_class", f"{store.__name__}.Manager", force_add=True
+            )
         self._log = RunLog(Path(self._settings.out_dir or "."), self._settings.log.train_share)
         self._step_metrics: dict[str, Any] = {}
         self._unlogged: dict[str, Any] | None = None  # what is logged with the validation before the first step
@@ -76,11 +82,14 @@ class EpisodeTrainer(PPOTrainer):
         self._player = Player(self, self._settings, self._log, self._open_episodes())
         self.replay_buffer = Buffer(self, self._settings, self._player, self._state, self._log)
 
+        self._uses_our_engine = self._has_our_engine()
+        self._is_single_pass = self._settings.single_pass and self._uses_our_engine and one_pass_is_enough(self.config)
         self._mini_batches = updates = updates_per_step(self.config)
-        self.actor_rollout_wg.update_actor = self._in_mini_batches(self.actor_rollout_wg.update_actor, updates)
+        update_actor = _in_mini_batches(self.actor_rollout_wg.update_actor, updates)
+        self.actor_rollout_wg.update_actor = partial(self._run_update, update_actor)
         if self.use_critic:
             updates = self.config.data.train_batch_size // self.config.critic.ppo_mini_batch_size
-            self.critic_wg.train_mini_batch = self._in_mini_batches(self.critic_wg.train_mini_batch, updates)
+            self.critic_wg.train_mini_batch = _in_mini_batches(self.critic_wg.train_mini_batch, updates)
             self._mini_batches = math.lcm(self._mini_batches, updates)
         super().on_init_end()
 
@@ -103,10 +112,26 @@ class EpisodeTrainer(PPOTrainer):
         self._ranks = dp_size
         return dp_size * self._mini_batches
 
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        """verl runs this pass even where the update's own gives the same values."""
+        if self._is_single_pass:
+            return batch
+        batch.extra_info[SHARE_PREFIXES] = self._settings.share_prefixes
+        if self._uses_our_engine:
+            batch.fields = [
+                "input_ids",
+                "position_ids",
+                "multi_modal_inputs",
+                "loss_mask",
+                *self._of_constrained_choice,
+            ]
+        return super()._compute_old_log_prob(batch, metrics)
+
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         """verl's own would take each sequence for an episode."""
         next_values = self._value_next_prompts() if self.use_critic else None
-        batch = write_advantages(batch, self.replay_buffer.update, next_values, self.config, self.global_steps, metrics)
+        self._columns = Columns(batch.keys, self.replay_buffer.update, self.config, self.global_steps, metrics)
+        batch = self._columns.write_advantages(next_values)
         check_gap(metrics, self._settings.max_logprob_gap)
         self._log_specimen()
         # verl leaves padding at the end, where it could fill a whole mini-batch and make its loss NaN.
@@ -144,6 +169,11 @@ class EpisodeTrainer(PPOTrainer):
     def _samplers(self) -> Any:
         return getattr(self, "standalone_server_manager", self.llm_server_manager)
 
+    @property
+    def _of_constrained_choice(self) -> list[str]:
+        """The engine gets only the columns that it reads, since verl cuts each one anew for every micro-batch."""
+        return ["extra_fields"] * self._settings.prompt.constrained
+
     def _resume_logs(self) -> None:
         trainer, step = self.config.trainer, self.global_steps
         unfinished = self._log.rewind(step)
@@ -174,17 +204,30 @@ class EpisodeTrainer(PPOTrainer):
         caches = ray.get([server.cache_tokens.remote() for server in self._samplers.server_handles])
         return sum(open_episodes_for(tokens, self._settings.context.max_tokens) for tokens in caches)
 
-    def _in_mini_batches(self, train: Callable[[Any], Any], count: int) -> Callable[[Any], Any]:
-        """verl asks a worker for a size of mini-batch, so more sequences would mean more optimizer steps."""
+    def _has_our_engine(self) -> bool:
+        def ask(worker: Any) -> bool:
+            actors = (getattr(role, "actor", None) for role in worker.worker_dict.values())
+            return any(hasattr(actor.engine, "take_as_old_log_probs") for actor in actors if actor)
 
-        def train_in_mini_batches(batch: Any) -> Any:
-            batch.extra_info.update(mini_batch_size=None, num_mini_batch=count)
-            output = train(batch)
-            if isinstance(output, TensorDict):  # the actor's; verl skips a step whose gradient is not finite
-                self._step_metrics["train/optimizer_steps"] = int(np.isfinite(output["metrics"]["grad_norm"]).sum())
-            return output
+        return ray.get(self.actor_rollout_wg.workers[0].__ray_call__.remote(ask))
 
-        return train_in_mini_batches
+    def _run_update(self, update_actor: Callable[[Any], Any], batch: Any) -> Any:
+        """After a single pass the gap is checked here, before the new weights are saved or sent to the sampler."""
+        batch.extra_info.update({SHARE_PREFIXES: self._settings.share_prefixes, SINGLE_PASS: self._is_single_pass})
+        unread = {"uid", "num_turns", "rm_scores", "returns", "entropy", "extra_fields"} - {
+            *self._of_constrained_choice
+        }
+        output = update_actor(replace(batch, fields=[name for name in batch.fields if name not in unread]))
+        reported, metrics = output["metrics"], self._step_metrics
+        # verl skips a step whose gradient is not finite.
+        metrics["train/optimizer_steps"] = int(np.isfinite(reported["grad_norm"]).sum())
+        if COMPUTED_TOKENS in reported:
+            metrics["train/computed_tokens"] = sum(reported.pop(COMPUTED_TOKENS))
+        scores = reported.pop(SCORES, None)
+        if self._is_single_pass:
+            self._columns.take_scores(scores)
+            check_gap(metrics, self._settings.max_logprob_gap)
+        return output
 
     def _value_next_prompts(self) -> dict[str, torch.Tensor]:
         """They go through the critic alone, and are then forgotten."""
@@ -215,6 +258,16 @@ class SeparateAsyncTrainer(EpisodeTrainer, PPOTrainerSeparateAsync):
 
 # With hybrid_engine=false, verl 0.9.1 passes `flush=True` to this logger's `info`, which raises if it is shown.
 logging.getLogger(PPOTrainerSeparateAsync.__module__).setLevel(logging.WARNING)
+
+
+def _in_mini_batches(train: Callable[[Any], Any], count: int) -> Callable[[Any], Any]:
+    """verl asks a worker for a size of mini-batch, so more sequences would mean more optimizer steps."""
+
+    def train_in_mini_batches(batch: Any) -> Any:
+        batch.extra_info.update(mini_batch_size=None, num_mini_batch=count)
+        return train(batch)
+
+    return train_in_mini_batches
 
 
 def _refuse(found: list[str]) -> None:
