@@ -6,14 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from openenv import GenericEnvClient
 from transformers import AutoTokenizer
-from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, DictConfigWrap
+from verl.experimental.agent_loop.agent_loop import DictConfigWrap
 from verl.workers.rollout.replica import TokenOutput
 
 from benchmarks.performance.load import Row
-from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.episode.prompts import load_instructions
+from benchmarks.performance.plain_loop import PlainLoop
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.training.plugin.loop import MiniGridAgentLoop
 from tests.conftest import SMOLLM
@@ -35,42 +33,6 @@ class InstantSampler:
         return TokenOutput(token_ids=ids, log_probs=[-1.0] * len(ids))
 
 
-class StockLoop(AgentLoopBase):
-    """The same episode, the way that verl's and OpenEnv's helpers suggest."""
-
-    async def run(self, sampling_params: dict[str, Any], extra_info: dict[str, Any]) -> AgentLoopOutput:
-        settings, mask, logprobs = self.config.minigrid, [], []
-        async with GenericEnvClient(base_url=settings.env.url) as env:
-            result = await env.reset(seed=extra_info["seed"], level=_LEVEL, max_steps=_LONGEST)
-            first = f"Mission: {result.observation['mission']}\n{result.observation['text']}"
-            messages = [
-                {"role": "system", "content": load_instructions(Settings())},
-                {"role": "user", "content": first},
-            ]
-            ids = prompt = await self.ct_build_initial_tokens(messages)
-            for _ in range(settings.episode.max_turns):
-                output = await self.server_manager.generate("", prompt_ids=ids, sampling_params=sampling_params)
-                merged, mask, logprobs = await self.ct_merge_assistant_token(
-                    ids, output.token_ids, mask, logprobs, output.log_probs
-                )
-                reply = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
-                result = await env.step({"command": reply})
-                if result.done:
-                    break
-                before = [*messages, {"role": "assistant", "content": reply}]
-                messages = [*before, {"role": "user", "content": result.observation["text"]}]
-                merged, mask, logprobs = await self.ct_merge_context_msg(
-                    before, messages, merged.token_ids, mask, logprobs
-                )
-                ids = merged.token_ids
-        response = {
-            "response_ids": merged.token_ids[len(prompt) :],
-            "response_mask": mask,
-            "response_logprobs": logprobs,
-        }
-        return AgentLoopOutput(prompt_ids=prompt, metrics={}, **response)
-
-
 def measure() -> Iterator[Row]:
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     with bundled_server() as server:
@@ -78,7 +40,7 @@ def measure() -> Iterator[Row]:
             limits = [f"minigrid.episode.max_turns={turns}", f"minigrid.env.max_steps={_LONGEST}"]
             tree = resolve(["recipe=l40s", f"minigrid.env.url={server.url}", *limits]).tree
             stock, ours = (
-                asyncio.run(_microseconds(kind, tree, tokenizer, rounds)) for kind in (StockLoop, MiniGridAgentLoop)
+                asyncio.run(_microseconds(kind, tree, tokenizer, rounds)) for kind in (PlainLoop, MiniGridAgentLoop)
             )
             yield (
                 f"The loop's CPU for a turn, in {_LEVEL} episodes of {turns:,} turns",

@@ -48,12 +48,15 @@ class GridGame:
         self._action: int | None = None
         self._hashed_cells: list[Any] = []
         self._grid_hash = hashlib.blake2b()
+        if hasattr(env, "update_objs_poss"):
+            _search_only_after_a_change(env)
 
     def step(self, command: str) -> tuple[float, bool, bool]:
         self._action = COMMANDS.index(command)
+        toggles_a_thing = command == "toggle" and self.view.things.get((1, 0), "wall") != "wall"
         _, reward, terminated, truncated, _ = self.env.step(self._action)
         self.steps, self.view = self.env.step_count, look(self.env)
-        if command == "toggle":  # the one way for a thing to change in its place
+        if toggles_a_thing:  # the one way for a thing to change in its place
             self._hashed_cells = []
         return float(reward), bool(terminated), bool(truncated)
 
@@ -79,3 +82,15 @@ class GridGame:
 
     def frame(self) -> Frame:
         return frame_of(self.env, self.view)
+
+
+def _search_only_after_a_change(env: Any) -> None:
+    """BabyAI searches the whole grid for the mission's things after each `drop`, even one that dropped nothing."""
+    search, searched = env.update_objs_poss, list(env.grid.grid)
+
+    def search_if_changed(part: Any = None) -> None:
+        if part or searched != env.grid.grid:  # it calls itself for each part of a mission
+            searched[:] = env.grid.grid
+            search(part)
+
+    env.update_objs_poss = search_if_changed
