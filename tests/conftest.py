@@ -22,7 +22,14 @@ os.environ.update(RAY_worker_niceness="0", OMP_NUM_THREADS="1")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_FILES = [
     *("test_rehearsal.py", "test_runs.py", "test_warm_start.py", "test_rollout_state_runs.py", "test_cluster.py"),
-    *("test_stock_runs.py", "test_stored_runs.py", "test_vllm_eval.py", "test_faults.py", "test_xland.py"),
+    *(
+        "test_stock_runs.py",
+        "test_picture_runs.py",
+        "test_stored_runs.py",
+        "test_vllm_eval.py",
+        "test_faults.py",
+        "test_xland.py",
+    ),
 ]
 
 

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 
 from transformers import AutoTokenizer
+from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 
 from benchmarks.performance.load import Row
 from minigrid_agentloop.client.remote import EnvServer
@@ -14,12 +17,13 @@ from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.sequences import TokenSequence, to_sequences
 from minigrid_agentloop.episode.types import Episode
-from minigrid_agentloop.policies.bot import ADVICE, BotPolicy
+from minigrid_agentloop.policies.bot import ADVICE, BotPolicy, BotTeacher
 from minigrid_agentloop.server.levels import SUITES
+from minigrid_agentloop.training.prefix_tree import PrefixTree
 from tests.conftest import SMOLLM
 from tests.support.servers import bundled_server
 
-_SEEDS = 20
+_SEEDS, _GROUP, _BATCH = 20, 8, 32
 
 
 def measure() -> Iterator[Row]:
@@ -46,6 +50,41 @@ def measure() -> Iterator[Row]:
         f"{least_history:,} with the last {settings.context.keep_turns} turns",
         f"{ours:,}, {same_history / ours:.1f} and {least_history / ours:.1f} times fewer",
     )
+
+    with bundled_server() as server:
+        groups = asyncio.run(_play_groups(server.url, settings))
+    whole, computed = _with_shared_prefixes(groups, PromptFormat(settings, tokenizer))
+    yield (
+        "Tokens through the trainer, for short episodes with the `l40s` prompt, in its micro-batches",
+        f"each sequence whole: {whole:,}",
+        f"{computed:,}, {whole / computed:.2f} times fewer",
+    )
+
+
+def _with_shared_prefixes(episodes: list[Episode], prompt_format: PromptFormat) -> tuple[int, int]:
+    """Each batch is cut into micro-batches as verl cuts it."""
+    whole = computed = 0
+    for start in range(0, len(episodes), _BATCH):
+        rows = [row for episode in episodes[start : start + _BATCH] for row in to_sequences(episode, prompt_format)]
+        ids, count = [row.prompt_ids + row.response_ids for row in rows], _tokens(rows)
+        parts = get_seqlen_balanced_partitions(
+            list(map(len, ids)), -(-count // prompt_format.context.max_tokens), False
+        )
+        whole += count
+        computed += sum(len(PrefixTree.of([ids[place] for place in part], "cpu").token_ids) for part in parts)
+    return whole, computed
+
+
+async def _play_groups(url: str, settings: Settings) -> list[Episode]:
+    """Of the recipe's level, by a bot that stumbles in a fifth of its turns, so that a group's episodes differ."""
+    rules, episodes = Rules.from_settings(settings), []
+    async with EnvServer(url, settings.env) as server:
+        for task, member in product(tasks(settings.levels[0], "train", _SEEDS), range(_GROUP)):
+            with server.environment(ADVICE) as env:
+                episode = await play(task, env, BotTeacher(rules.prompt_format, 0.2, member), rules)
+            turns = [replace(turn, reply=replace(turn.reply, trained=True)) for turn in episode.turns]
+            episodes.append(replace(episode, turns=turns))
+    return episodes
 
 
 def _tokens(rows: list[TokenSequence]) -> int:

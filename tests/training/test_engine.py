@@ -30,16 +30,16 @@ def build(kind, packed, precision):
     return engine
 
 
-def scores_and_gradient(engine):
-    """Of seeded sequences whose masks cover only their ends, and one of which has no trained token."""
+def scores_and_gradient(engine, **options):
+    """Of sequences that begin alike, whose masks cover only their ends, and one of which has no trained token."""
     import torch
     from verl.utils.tensordict_utils import get_tensordict
 
     torch.manual_seed(1)
-    lengths = [9, 30, 2, 17, 6]
+    lengths, start = [9, 30, 2, 17, 6, 30, 120], torch.randint(200, [20])
     masks = [torch.randint(2, [int(torch.randint(1, length, []))]) * (length != 6) for length in lengths]
     columns = {
-        "input_ids": [torch.randint(200, [n]) for n in lengths],
+        "input_ids": [torch.cat([start[: n - 1], torch.randint(200, [max(1, n - 20)])]) for n in lengths],
         "position_ids": list(map(torch.arange, lengths)),
     }
     batch = get_tensordict(
@@ -47,7 +47,7 @@ def scores_and_gradient(engine):
             name: torch.nested.nested_tensor(rows, layout=torch.jagged)
             for name, rows in (columns | {"loss_mask": masks}).items()
         },
-        {"temperature": 1.3, "calculate_entropy": True, "use_remove_padding": engine.use_remove_padding},
+        {"temperature": 1.3, "calculate_entropy": True, "use_remove_padding": engine.use_remove_padding} | options,
     )
     weights = torch.cat(
         [torch.cat([torch.zeros(n - len(m) - 1), m, torch.zeros(1)]) for n, m in zip(lengths, masks, strict=True)]
@@ -56,9 +56,11 @@ def scores_and_gradient(engine):
     def loss(model_output, **_):
         return ((model_output["log_probs"].values() + model_output["entropy"].values()) * weights).sum(), {}
 
+    engine.module.train()  # so that layers are computed again in the backward pass
     value, output = engine.forward_step(batch, loss, forward_only=False)
     value.backward()
     gradient = [each.grad.full_tensor().flatten() for each in engine.module.parameters() if each.requires_grad]
+    engine.reported = output["metrics"]
     return output["model_output"]["log_probs"].values() * weights, torch.cat(gradient)
 
 
@@ -82,6 +84,7 @@ def compare(meeting_place):
     from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
     from minigrid_agentloop.training.engine import Engine
+    from minigrid_agentloop.training.signals import COMPUTED_TOKENS, SHARE_PREFIXES
 
     torch.distributed.init_process_group("gloo", f"file://{meeting_place}", world_size=1, rank=0)
     found = {}
@@ -90,6 +93,10 @@ def compare(meeting_place):
         found[f"packed={packed}"] = [
             ((a - b).abs().max() / b.abs().max()).item() for a, b in zip(ours, theirs, strict=True)
         ]
+        sharing = build(Engine, packed, FP32)
+        shared = scores_and_gradient(sharing, **{SHARE_PREFIXES: True})
+        errors = [((a - b).abs().max() / b.abs().max()).item() for a, b in zip(shared, theirs, strict=True)]
+        found[f"shared, packed={packed}"] = [errors, sharing.reported[COMPUTED_TOKENS]]
     found["merged"] = [merging_error(build(kind, True, FP32)) for kind in (Engine, FSDPEngineWithLMHead)]
     engines = {"ours": build(Engine, True, None), "theirs": build(FSDPEngineWithLMHead, True, None)}
     for name, engine in engines.items():
@@ -98,7 +105,7 @@ def compare(meeting_place):
             engine.optimizer.param_groups[0]["lr"],
             *(engine.lr_scheduler_step() for _ in range(5)),
         ]
-    gradients = [scores_and_gradient(engine)[1] for engine in engines.values()]
+    gradients = [scores_and_gradient(engine, **{SHARE_PREFIXES: True})[1] for engine in engines.values()]
     found["bf16"] = torch.cosine_similarity(*gradients, dim=0).item()
     os.environ.update(VERL_ENGINE_DEVICE="cuda", VERL_ENGINE_VENDOR="nvidia")
     found["on a GPU"] = EngineRegistry.get_engine_cls("language_model", "fsdp2") is Engine
@@ -115,6 +122,12 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize("packed", [True, False])
 def test_scoring_only_trained_tokens_gives_verls_log_probs_and_gradient(found, packed):
     assert max(found[f"packed={packed}"]) < 1e-5
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_so_does_computing_a_shared_prefix_once(found, packed):
+    errors, computed = found[f"shared, packed={packed}"]
+    assert max(errors) < 1e-5 and computed == 20 + 1 + 10 + 1 + 1 + 1 + 10 + 100
 
 
 def test_frozen_weights_take_half_the_memory_and_the_adapter_stays_in_fp32(found):

@@ -199,7 +199,7 @@ def test_a_finished_run_is_left_alone_and_a_different_one_is_refused(resumed, qu
 
 @pytest.fixture(scope="module")
 def never_synced(tmp_path_factory, quick_start):
-    """A run that trains on every row, and whose sampler is sent its first weights as those of every step."""
+    """A run that trains on every row in two passes, and whose sampler is sent its first weights as those of every step."""
     folder = tmp_path_factory.mktemp("never_synced")
     (folder / "no_sync.py").write_text(
         "from minigrid_agentloop.training.cpu import engine, rollout\n"
@@ -209,6 +209,7 @@ def never_synced(tmp_path_factory, quick_start):
         "rollout.WeightSender.update_weights = send_untrained\n"
     )
     overrides = [f"{A}.model.external_lib=no_sync", "minigrid.skip_no_signal=false", "trainer.val_before_train=false"]
+    overrides.append("minigrid.single_pass=false")
     with Run(folder, quick_start, *ONE_UPDATE, *overrides, "trainer.total_training_steps=3").started() as run:
         run.expect_exit(1)
     return run
@@ -252,12 +253,19 @@ def test_an_adapter_that_never_reaches_the_sampler_stops_the_run(never_synced):
     assert never_synced.steps == [1] and "over minigrid.max_logprob_gap" in never_synced.output
 
 
-def test_leaving_out_groups_with_zero_advantage_changes_no_gradient(outlasting, never_synced):
+def test_leaving_out_zero_advantage_groups_and_the_first_pass_changes_no_gradient(outlasting, never_synced):
     fewer, every = outlasting[0], never_synced
     assert fewer.played(1) == every.played(1)
     assert 0 < fewer.metrics[1]["train/rows"] < every.metrics[0]["train/rows"]
     moments = [first_moments(run, 1) for run in (fewer, every)]
     assert moments[0].abs().max() > 1e-4 and torch.allclose(*moments, atol=1e-6)  # a tenth of the first gradient
+
+
+def test_a_single_pass_logs_all_that_two_do(outlasting, never_synced):
+    one, two = outlasting[0].metrics[1], never_synced.metrics[0]
+    assert one.keys() == two.keys() and one["actor/ppo_kl"] == 0 < one[GAP] < 1e-5
+    assert one["actor/entropy"] == pytest.approx(two["actor/entropy"], rel=0.2)  # over fewer groups
+    assert 0 < one["train/computed_tokens"] < one["perf/total_num_tokens"]
 
 
 def test_an_update_goes_the_way_of_the_policy_gradient(outlasting):
