@@ -50,7 +50,7 @@ def measure() -> Iterator[Row]:
 
 
 async def _microseconds(kind: Callable[..., Any], tree: Any, tokenizer: Any, rounds: int) -> float:
-    given = {"processor": None, "dataset_cls": None, "data_config": DictConfigWrap(tree.data), "hf_model_type": "qwen2"}
+    given = {"processor": None, "dataset_cls": None, "data_config": DictConfigWrap(tree.data), "hf_model_type": "llama"}
 
     async def play(sampler: InstantSampler, seed: int) -> None:
         loop = kind(trainer_config=DictConfigWrap(tree), server_manager=sampler, tokenizer=tokenizer, **given)

@@ -19,6 +19,9 @@ INSTRUCTIONS, REPLY_TOKENS = PromptFormat(Settings()).instructions, Settings().p
 class PlainLoop(AgentLoopBase):
     """One sequence for an episode."""
 
+    def __init__(self, hf_model_type: str, **given: Any) -> None:
+        super().__init__(hf_model_type="llama", **given)  # verl's builder for Qwen needs Qwen's own tokenizer
+
     async def run(self, sampling_params: dict[str, Any], extra_info: dict[str, Any], **_: Any) -> Any:
         settings, request_id, mask, logprobs = self.config.minigrid, uuid4().hex, [], []
         cap = {"max_steps": settings.env.max_steps} if settings.env.max_steps else {}

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen3Config, Qwen3VLConfig
 
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.evaluation.players import load_for_play
@@ -52,6 +52,15 @@ def test_the_shape_counts_what_transformers_builds(architecture):
     assert shape.parameters == pytest.approx(model.num_parameters(), rel=1e-3)
     assert shape.adapter_per_rank == sum(each.in_features + each.out_features for each in maps)
     assert 2 * shape.cached_per_token == 144 * 1024
+
+
+def test_the_vision_recipe_counts_its_tower_and_fits():
+    tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    architecture = Qwen3VLConfig(text_config=QWEN3_4B.to_dict(), vision_config=tower, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(architecture)
+    assert ModelShape.of(architecture).parameters == pytest.approx(model.num_parameters(), rel=2e-3)
+    assert "of 45 GiB on a GPU" in check_fit(workload(architecture, "recipe=l40s_vision"), 45 * GIB, 32 * GIB)
 
 
 def test_each_recipe_fits_the_machine_that_it_is_named_for():

@@ -21,7 +21,7 @@ def test_pictures_and_tool_calls_go_through_every_stage(tmp_path, quick_start, q
     chat = next(read_jsonl(demos / "chat.jsonl"))
     assert chat["tools"] and "image_url" in chat["messages"][1]["content"][0] and chat["messages"][2]["tool_calls"]
     assert "base64" not in (demos / "episodes.jsonl").read_text()
-    assert command("sft", f"minigrid.sft.demos={demos}", f"minigrid.out_dir={sft}") == 0
+    assert command("sft", f"minigrid.sft.demos={demos}", "minigrid.sft.lr=1e-4", f"minigrid.out_dir={sft}") == 0
 
     run = Run(tmp_path, quick_start, f"actor_rollout_ref.model.path={sft}", *SPLIT, "trainer.total_training_steps=2")
     run.finish()

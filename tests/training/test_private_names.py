@@ -24,6 +24,10 @@ PRIVATE = {
         "_compute_multi_modal_inputs": ["self", "output", "input_ids"],
         "_compute_position_ids": ["self", "input_ids", "attention_mask", "multi_modal_inputs"],
     },
+    f"{OURS}.plugin.direct_client.DirectClient": {
+        "_acquire_server": ["self", "request_id"],
+        "_release_server": ["self", "server_id", "request_id"],
+    },
     f"{OURS}.engine.Engine": {
         "_build_lora_module": ["self", "module"],
         "_merged_lora_per_tensor_param": ["self"],

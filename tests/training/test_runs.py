@@ -199,7 +199,7 @@ def test_a_finished_run_is_left_alone_and_a_different_one_is_refused(resumed, qu
 
 @pytest.fixture(scope="module")
 def never_synced(tmp_path_factory, quick_start):
-    """A run that trains on every row in two passes, and whose sampler is sent its first weights as those of every step."""
+    """A run that trains on every row in two passes, and whose sampler is sent its first weights at every step."""
     folder = tmp_path_factory.mktemp("never_synced")
     (folder / "no_sync.py").write_text(
         "from minigrid_agentloop.training.cpu import engine, rollout\n"

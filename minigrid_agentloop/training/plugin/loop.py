@@ -91,7 +91,7 @@ class MiniGridAgentLoop(AgentLoopBase):
         step, rollout = int(row.get("global_steps", 0)), row.get("session_id", 0)
         rules = worker.rules.with_limits(train_max_turns=job.max_turns) if job.max_turns else worker.rules
         seed = f"{worker.settings.seed}/{step}/{task}/{rollout}" if worker.is_seeded else None
-        policy = VerlPolicy(self.server_manager, rules.prompt_format, sampling_params, seed)
+        policy = VerlPolicy(self.server_manager, rules.prompt_format, sampling_params | worker.sampling, seed)
         async with worker.admission(job.open_episodes):
             admitted = time.perf_counter()
             with worker.server.environment() as env:

@@ -32,7 +32,7 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.sampling import open_episodes_for
 from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
-from minigrid_agentloop.rl.modes import OUR_MODES, updates_per_step
+from minigrid_agentloop.rl.modes import OUR_MODES, mode_of, updates_per_step
 from minigrid_agentloop.rl.requirements import curriculum_problems, one_pass_is_enough, problems
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.checkpoints import mark_complete
@@ -41,6 +41,7 @@ from minigrid_agentloop.training.cpu.client import BatchingClient
 from minigrid_agentloop.training.plugin import store, validation
 from minigrid_agentloop.training.plugin.buffer import Buffer
 from minigrid_agentloop.training.plugin.columns import Columns
+from minigrid_agentloop.training.plugin.direct_client import DirectClient
 from minigrid_agentloop.training.plugin.dispatch import task_of
 from minigrid_agentloop.training.plugin.estimators import check_registered
 from minigrid_agentloop.training.plugin.player import Player
@@ -94,11 +95,13 @@ class EpisodeTrainer(PPOTrainer):
         super().on_init_end()
 
     def get_llm_client(self) -> Any:
+        servers = self._samplers.server_handles
         if self._rollout.name != "cpu":
-            return super().get_llm_client()
+            is_direct = len(servers) == 1 and mode_of(self.config) == "sync"
+            return self._samplers.get_client(DirectClient, server=servers[0]) if is_direct else super().get_llm_client()
         if self._samplers is self.llm_server_manager:  # it would never be asked, and would spend ten seconds on imports
             ray.kill(self._samplers.global_load_balancer)
-        return self._samplers.get_client(BatchingClient, samplers=self._samplers.server_handles)
+        return self._samplers.get_client(BatchingClient, samplers=servers)
 
     def on_train_begin(self) -> None:
         """verl would start its data loader's first batches here. Our buffer starts the curriculum's."""

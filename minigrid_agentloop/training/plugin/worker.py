@@ -35,6 +35,7 @@ class Worker:
         self.rules = Rules.from_settings(self.settings, tokenizer, listed_end_ids(config.actor_rollout_ref.model.path))
         # Seeds cost vLLM time, but without them full_determinism would make a group's rollouts identical.
         self.is_seeded = rollout.name == "cpu" or rollout.full_determinism
+        self.sampling = {"detokenize": False} if rollout.name == "vllm" else {}  # it would decode every prompt
         self.bootstraps = self.has_our_trainer and has_critic(config)
         self.obstacle_to_splitting = obstacle_to_splitting(config)
         self.queue_is_saved = not self.has_our_trainer and mode_of(config) != "sync"
