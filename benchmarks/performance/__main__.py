@@ -6,7 +6,20 @@ python -m benchmarks.performance [PART...]
 import argparse
 from importlib import import_module
 
-PARTS = ["step", "server", "workers", "loop", "tokens", "handover", "sampler", "crowd", "cache", "modes", "quickstart"]
+PARTS = [
+    "step",
+    "server",
+    "workers",
+    "loop",
+    "tokens",
+    "handover",
+    "sampler",
+    "crowd",
+    "cache",
+    "modes",
+    "start",
+    "quickstart",
+]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")

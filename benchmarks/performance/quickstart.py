@@ -16,9 +16,14 @@ from tests.support.servers import ROOT
 
 
 def measure() -> Iterator[Row]:
+    for seed in range(5):
+        yield from _run(seed)
+
+
+def _run(seed: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as out_dir:
         began, peak = time.perf_counter(), 0
-        command = ["bash", ROOT / "launch/grpo_cpu.sh", f"minigrid.out_dir={out_dir}"]
+        command = ["bash", ROOT / "launch/grpo_cpu.sh", f"minigrid.out_dir={out_dir}", f"minigrid.seed={seed}"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
             while run.poll() is None:
                 with suppress(psutil.Error, subprocess.TimeoutExpired):
@@ -29,10 +34,10 @@ def measure() -> Iterator[Row]:
             raise RuntimeError("The launcher failed.")
         minutes, seconds = divmod(round(time.perf_counter() - began), 60)
         yield handover_of(Path(out_dir), "64 episodes of up to ten rows")
-        last_step = list(read_jsonl(Path(out_dir, "metrics.jsonl")))[-1]
-    success = f"{last_step['val/success']:.0%} held-out success"
+        validations = [line for line in read_jsonl(Path(out_dir, "metrics.jsonl")) if "val/success" in line]
+    success = ", ".join(f"{line['val/success']:.0%} at step {line['step']}" for line in validations)
     yield (
-        "The quickstart, after the install",
+        f"The quickstart, after the install, from seed {seed}",
         "",
         f"{minutes} min {seconds} s, {peak / 2**30:.1f} GiB at most, {success}",
     )

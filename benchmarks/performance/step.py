@@ -54,6 +54,7 @@ def _stock_steps(config: Config, loop: str) -> Steps:
         {
             MODEL: str(out_dir / TINY_FOLDER),
             "trainer.v1.trainer_mode": "sync",
+            "trainer.total_training_steps": 3 if loop == "PerTurnLoop" else 4,  # its steps take minutes
             "trainer.logger": ["file"],
             "actor_rollout_ref.model.external_lib": f"{__package__}.stock_engine",
             "actor_rollout_ref.rollout.agent.agent_loop_config_path": str(out_dir / "loop.yaml"),

@@ -24,7 +24,8 @@ class _Command:
 _GAME = ("levels", "seed", "out_dir", "env", "episode", "prompt", "context", "reward", "missions")
 _TRAINING = ("", *_GAME, "credit", "curriculum", "memory", "attempts", "rows", "log", "tiny")  # "" is the top level
 _VERL = """\
-  recipe=cpu|l40s|node8, experiment=NAME, game=NAME, memory=none|shared|branch, precision=fp32
+  recipe=cpu|l40s|l40s_vision|node8, method=dr_grpo|dapo|gspo, experiment=NAME, game=NAME,
+  memory=none|shared|branch, precision=fp32
   and any key of verl's, such as actor_rollout_ref.model.path, actor_rollout_ref.actor.optim.lr,
   actor_rollout_ref.rollout.n, data.train_batch_size and trainer.total_training_steps
 """
@@ -59,8 +60,8 @@ _COMMANDS = {
     "sft": _Command(
         "fine-tune on demonstrations with verl's SFT trainer",
         "minigrid.sft.demos=runs/demos minigrid.out_dir=runs/sft",
-        ("levels", "seed", "out_dir", "prompt", "context", "sft", "tiny"),
-        "  recipe=cpu|l40s|node8, actor_rollout_ref.model.path and trainer.n_gpus_per_node\n",
+        ("levels", "seed", "out_dir", "env.tile_size", "prompt", "context", "sft", "tiny"),
+        "  recipe=cpu|l40s|l40s_vision|node8, actor_rollout_ref.model.path and trainer.n_gpus_per_node\n",
     ),
     "export": _Command(
         "turn a checkpoint into a Hugging Face model or a PEFT adapter",

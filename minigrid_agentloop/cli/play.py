@@ -117,8 +117,8 @@ async def _play(url: str, settings: Settings, config: Config) -> Viewer:
 
 async def _replay(url: str, settings: Settings, episode: Episode) -> Viewer:
     async with EnvServer(url, settings.env) as server:
-        pictures = await frames_of(server, episode)
-    frames: Sequence[Frame | None] = [None] * (len(exchanges(episode)) + 1) if pictures is None else pictures
+        drawn = await frames_of(server, episode)
+    frames: Sequence[Frame | None] = [None] * (len(exchanges(episode)) + 1) if drawn is None else drawn
     viewer = Viewer(None)
     viewer.mission = episode.mission
     say(f"{one_line(episode.task.level)}, seed {episode.task.seed}. Mission: {one_line(episode.mission)}\n")

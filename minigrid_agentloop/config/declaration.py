@@ -1,6 +1,6 @@
 """How a setting is declared: a typed field with its default, its roles and a docstring.
 
-Every list of keys in the package is derived from the roles, and docs/settings.md from the docstrings.
+The keys that commands inherit and compare are derived from the roles, and docs/settings.md from the docstrings.
 """
 
 from collections.abc import Iterator, Mapping
@@ -34,9 +34,6 @@ class Role(Flag):
     PRIVATE = auto()
     PATH = auto()  # it is made absolute, since Ray's workers do not share our working directory
     VERBATIM = auto()  # on the command line it is taken as typed, and needs none of Hydra's inner quotes
-
-
-TAKEN_FROM_FILES = Role.INHERITED | Role.EXPORTED | Role.WARM_START | Role.FROM_DEMOS
 
 
 @dataclass(frozen=True)

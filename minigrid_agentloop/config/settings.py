@@ -27,6 +27,7 @@ TaskCount = Annotated[int, Field(ge=1, le=MAX_TASKS)]
 Names = Annotated[list[str], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
 Folders = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Pair = Annotated[str, Field(pattern="^(red|green|blue|purple|yellow|grey) (ball|box|key|door)$")]
+ViewKind = Literal["text", "grid", "image", "text+image"]
 
 # Roles that often go together.
 _PLAY = Role.TRAIN | Role.EVAL | Role.DEMOS
@@ -53,13 +54,13 @@ class EnvSettings(Section):
     """With `primitive` a reply is a move. With `skills` it is a goal, such as `pick up red key`."""
     text_style: Annotated[Literal["default", "balrog"] | None, _WIRE | Role.PAIRED] = None
     """How the view is worded: `default` or `balrog`. With null, the BALROG levels use `balrog`."""
-    view: Annotated[Literal["text", "grid", "image", "text+image"], _WIRE | Role.PAIRED_FOR_MODELS] = "text"
+    view: Annotated[ViewKind, _WIRE | Role.PAIRED_FOR_MODELS] = "text"
     """What the model is shown: `text`, a `grid` of characters, an `image`, or `text+image`."""
     whole_map: Annotated[bool, _WIRE | Role.PAIRED_FOR_MODELS] = False
     """Show the whole map, and not only what the agent can see."""
     tile_size: Annotated[int, Field(ge=4, le=64, multiple_of=2), _WORDING] = 32
     """The pixels along one cell of a picture."""
-    blank_pictures: Annotated[bool, _PLAY] = False
+    blank_pictures: Annotated[bool, _RULE | Role.SFT | Role.WARM_START] = False
     """Replace each picture by a black one, to measure what the pictures are worth."""
     xland_file: Annotated[str | None, _LOCAL | Role.PATH] = None
     """The bundled server's benchmark for `XLand-file` levels. It is a pickle, so give only one that you trust."""
@@ -442,7 +443,7 @@ class Settings(Section):
     skip_no_signal: Annotated[bool, Role.TRAIN] = True
     """Leave zero-advantage groups out of the update, where that changes no gradient."""
     share_prefixes: bool = True
-    """Compute the tokens that sequences begin with alike only once in an update. It changes no gradient."""
+    """Compute a prefix that sequences share only once, in a Llama or Qwen text model. It changes no gradient."""
     single_pass: bool = True
     """Spare the pass for the old log-probs where the update's own gives the same values. It changes no gradient."""
     max_refills: Annotated[int, Field(ge=0, le=100), _TRAINER] = 0

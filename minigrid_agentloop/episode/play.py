@@ -142,7 +142,9 @@ class _Player:
         request, budget = rewrite_request(episode, memory), memory.max_tokens + prompt_format.settings.thinking_budget
         reply = replace(await self._ask(request, seen, episode.task, budget), trained=trained)
         self._context.add_reply(reply)
-        notebook = rewritten(episode.notebook or "", reply, memory, prompt_format.count_tokens)
+        notebook = episode.notebook or ""
+        if not prompt_format.call_in(reply):  # an action is no notebook
+            notebook = rewritten(notebook, reply, memory, prompt_format.count_tokens)
         episode.rewrite = Rewrite(request, reply, budget, notebook)
 
     async def _ask(self, text: str, seen: Observation, task: Task, rewrite_budget: int | None = None) -> Reply:

@@ -69,7 +69,7 @@ class PromptFormat:
         return self.codec
 
     def count_tokens(self, text: str) -> float:
-        return len(self.codec.reply_ids(Reply(text, cut_off=True))) if self.codec else len(text) / CHARACTERS_PER_TOKEN
+        return len(self.codec.written_ids(text)) if self.codec else len(text) / CHARACTERS_PER_TOKEN
 
     def call_in(self, reply: Reply) -> Call | None:
         return only_call(reply) if self.tools else None

@@ -1,9 +1,9 @@
-"""Pictures for a logged episode. Logs hold none: the server plays the seed and the moves again."""
+"""Frames for a logged episode. Logs hold none: the server plays the seed and the moves again."""
 
 from typing import Any
 
 from minigrid_agentloop.client.remote import EnvServer
-from minigrid_agentloop.episode.types import Episode, Reply, Turn
+from minigrid_agentloop.episode.types import Episode, Observation, Reply, Turn
 from minigrid_agentloop.errors import EpisodeError, one_line
 
 FRAME = "frame"  # both the reset argument that asks for it and the observation field that holds it
@@ -31,11 +31,7 @@ async def frames_of(server: EnvServer, episode: Episode, limit: int | None = Non
             for attempt in episode.attempts:
                 seen = await env.reset(attempt.task, attempt.variant)
                 for turn in _exchanges(attempt):
-                    if (
-                        not seen.fields[FRAME]
-                        or seen.mission != attempt.mission
-                        or seen.text.strip() not in turn.observation
-                    ):
+                    if not seen.fields[FRAME] or seen.mission != attempt.mission or not _began_in(turn, seen):
                         return None
                     frames.append(seen.fields[FRAME])
                     if limit is not None and len(frames) > limit:
@@ -45,6 +41,14 @@ async def frames_of(server: EnvServer, episode: Episode, limit: int | None = Non
     except EpisodeError:
         return None
     return [*frames, seen.fields[FRAME]] if frames else None
+
+
+def _began_in(turn: Turn, seen: Observation) -> bool:
+    """By the state where that was logged, since the turn may have been shown in another view."""
+    if turn.state:
+        return turn.state == seen.state_hash
+    is_rewrite = turn.readable and not turn.moves
+    return is_rewrite or seen.text.strip() in turn.observation
 
 
 def _exchanges(attempt: Episode) -> list[Turn]:

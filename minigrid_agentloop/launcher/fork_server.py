@@ -73,6 +73,7 @@ def _become(descriptor: int) -> None:
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    sys.path[:0] = [path for path in environment.get("PYTHONPATH", "").split(":") if path and path not in sys.path]
     sys.stdout.reconfigure(write_through=True)  # type: ignore[union-attr]
     numpy.random.seed()
     random.seed()

@@ -1,5 +1,6 @@
 """A checkpoint as a folder that plain transformers or peft loads, with the settings that its weights expect."""
 
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -85,6 +86,9 @@ def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool, sees: 
     loader = f"from transformers import {'AutoModelForImageTextToText' if sees else 'AutoModelForCausalLM'} as Model"
     if is_adapter and not sees:
         loader = "from peft import AutoPeftModelForCausalLM as Model"
+    tools = f"\nIts chat template is given these tools:\n\n{_verbatim(json.dumps(wording.tools))}\n" * bool(
+        wording.tools
+    )
     return f"""\
 ---
 {yaml.safe_dump(header | {"tags": ["minigrid", "babyai", "verl"]})}---
@@ -108,7 +112,7 @@ model = Model.from_pretrained("THIS_FOLDER")
 `{NOTE}`. The first user message is `Mission: ...` and the view; later ones are the view alone. The system message is:
 
 {_verbatim(wording.instructions)}
-
+{tools}
 Its scores on these levels are not comparable with those of a model that was only prompted. The base model's
 licence applies.
 """

@@ -155,7 +155,7 @@ def _with_pictures(tree: Any) -> Iterator[str]:
     if tree.data.get("mm_processor_kwargs"):
         yield "data.mm_processor_kwargs would change a picture's tokens. Set its size with minigrid.env.tile_size."
     sends_adapter = model.lora_rank and not model.lora.get("merge") and tree.actor_rollout_ref.rollout.name == "vllm"
-    if sends_adapter and not model.exclude_modules:
+    if sends_adapter and "visual" not in str(model.exclude_modules):
         yield f"vLLM would ignore an adapter on the vision tower. Set \"{_A}.model.exclude_modules='{VISION_TOWER}'\"."
 
 

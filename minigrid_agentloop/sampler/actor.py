@@ -1,4 +1,4 @@
-"""The Ray actor that stands where vLLM would. It is outside `cpu/` so that its process need not import verl."""
+"""The Ray actor that stands where vLLM would. It needs nothing of verl's."""
 
 import zlib
 from collections import Counter

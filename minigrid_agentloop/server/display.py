@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import get_args
 
 from minigrid.minigrid_env import MiniGridEnv
 from PIL import Image
 
+from minigrid_agentloop.config.settings import ViewKind
 from minigrid_agentloop.episode.pictures import MAX_SIDE, to_base64, to_png
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.server.character_map import draw_map
 from minigrid_agentloop.server.view import View, look_at_everything
 
-VIEWS = ("text", "grid", "image", "text+image")
+VIEWS: tuple[str, ...] = get_args(ViewKind)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
-from minigrid.core.world_object import Wall
 from minigrid.minigrid_env import MiniGridEnv
 
 from minigrid_agentloop.errors import ConfigError, EpisodeError, MinigridError, one_line, suggest
@@ -113,8 +112,7 @@ def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str,
 @lru_cache(maxsize=256)
 def _layout(name: str, seed: int, variant: int) -> tuple[bytes, dict[str, Any]]:
     """The episodes of a group share a seed, so it is built once. Its spaces never change."""
-    env, wall = _start(name, seed, variant, {}), Wall()
-    env.grid.grid = [wall if type(thing) is Wall and thing.color == wall.color else thing for thing in env.grid.grid]
+    env = _start(name, seed, variant, {})
     spaces = {key: vars(env).pop(key) for key in ("action_space", "observation_space")}
     return pickle.dumps(env), spaces
 

@@ -71,15 +71,15 @@ class Engine(FSDPEngineWithLMHead):
         Most tokens are observations. verl would hold a row as wide as the vocabulary for each of them and, without
         flash-attn, take their log-probs one by one in Python.
         """
-        self._scored, self._tree, self._scores = None, None, []
+        self._scored = self._tree = None
+        self._scores: list[tuple[int, Any]] = []
         if self._needs_every_position(micro_batch):
             return super().forward_step(micro_batch, loss_function, forward_only)
         input_ids = micro_batch["input_ids"]
         sequences, places = self._scored = scored_positions(micro_batch)
         tokens = input_ids.offsets().cpu()[sequences] + places
-        if get_non_tensor_data(micro_batch, SHARE_PREFIXES, False) and prefix_tree.can_share_prefixes(
-            self.module.config
-        ):
+        share_prefixes = get_non_tensor_data(micro_batch, SHARE_PREFIXES, default=None)  # None from verl's trainers
+        if share_prefixes and prefix_tree.can_share_prefixes(self.module.config):
             self._tree = prefix_tree.PrefixTree.of([row.tolist() for row in rows_of(input_ids)], get_device_id())
             tokens = self._tree.node_of_token[tokens]
         # It must last until the backward pass, which may compute the layers again.
@@ -91,7 +91,7 @@ class Engine(FSDPEngineWithLMHead):
 
         with self.module.get_output_embeddings().register_forward_pre_hook(keep_scored):
             loss, output = super().forward_step(micro_batch, loss_function, forward_only)
-        if not forward_only and get_non_tensor_data(micro_batch, SHARE_PREFIXES, None) is not None:
+        if not forward_only and share_prefixes is not None:
             computed = len(self._tree.token_ids if self._tree else input_ids.values())
             output["metrics"] |= {COMPUTED_TOKENS: computed} | ({SCORES: self._scores} if self._scores else {})
         return loss, output
@@ -118,7 +118,7 @@ class Engine(FSDPEngineWithLMHead):
         table = keep_allowed(logits, _allowed_ids(micro_batch, *self._scored)).log_softmax(-1)
         columns = {"log_probs": -torch.nn.functional.nll_loss(table, input_ids.values()[tokens + 1], reduction="none")}
         if get_non_tensor_data(micro_batch, "calculate_entropy", default=False):
-            columns["entropy"] = -(table.exp() * table).sum(-1)
+            columns["entropy"] = _entropy(table)
         if get_non_tensor_data(micro_batch, SINGLE_PASS, default=False):
             self.take_as_old_log_probs(micro_batch, columns["log_probs"].detach(), table.detach())
         zeros = table.new_zeros(len(input_ids.values()))
@@ -154,7 +154,7 @@ class Engine(FSDPEngineWithLMHead):
         micro_batch["old_log_probs"] = torch.nested.nested_tensor_from_jagged(
             spread, mask.offsets(), max_seqlen=longest
         )
-        both = torch.stack([log_probs, -(table.exp() * table).sum(-1)], dim=1).cpu()
+        both = torch.stack([log_probs, _entropy(table)], dim=1).cpu()
         pieces = both.split([int(row.sum()) for row in rows_of(mask)])
         self._scores = [(row, piece.numpy()) for row, piece in zip(micro_batch[ROW].tolist(), pieces, strict=True)]
 
@@ -164,8 +164,12 @@ class Engine(FSDPEngineWithLMHead):
         return self.use_ulysses_sp or any(get_non_tensor_data(micro_batch, name, default=False) for name in options)
 
 
+def _entropy(log_probs: torch.Tensor) -> torch.Tensor:
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
 def rows_of(nested: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """On the CPU. `unbind` takes ten times as long."""
+    """On the CPU. `unbind` goes through Python for each row."""
     return nested.values().cpu().split(nested.offsets().diff().tolist())
 
 

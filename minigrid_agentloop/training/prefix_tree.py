@@ -59,10 +59,11 @@ class PrefixTree:
         """Each is (nodes, heads, channels). Causal attention never looks at padding on the right."""
         mixed = []
         for block in self.blocks:
-            laid_out = [
-                states.index_select(0, block.flatten()).unflatten(0, block.shape).transpose(1, 2)
-                for states in (query, key, value)
-            ]
+            laid_out = []
+            for states in (query, key, value):
+                # In fp32, so that the gradients of a shared node are summed in fp32 too.
+                chosen = states.float().index_select(0, block.flatten()).to(value.dtype)
+                laid_out.append(chosen.unflatten(0, block.shape).transpose(1, 2))
             output = scaled_dot_product_attention(*laid_out, is_causal=True, scale=scale)
             mixed.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(mixed).index_select(0, self.place_in_blocks)

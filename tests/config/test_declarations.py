@@ -9,7 +9,7 @@ import yaml
 
 from minigrid_agentloop.config import reference
 from minigrid_agentloop.config.compose import CONFIG_DIR, load_config
-from minigrid_agentloop.config.declaration import TAKEN_FROM_FILES, Role
+from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.launcher.resolve import resolve
@@ -35,7 +35,8 @@ def test_the_reference_is_current():
 
 
 def test_a_stored_file_sets_no_address_secret_or_local_file_and_runs_no_code_unasked():
-    assert not set(Settings.keys_with(Role.PRIVATE)) & set(Settings.keys_with(TAKEN_FROM_FILES))
+    taken_from_files = Role.INHERITED | Role.EXPORTED | Role.WARM_START | Role.FROM_DEMOS
+    assert not set(Settings.keys_with(Role.PRIVATE)) & set(Settings.keys_with(taken_from_files))
     planted = Settings().with_values(dict.fromkeys(Settings.keys_with(Role.PRIVATE), "planted") | {"levels": "GoTo"})
     stored = planted.with_values({"reward.functions.own": "evil:run", "reward.weights.own": 1}).model_dump(mode="json")
     run, model = (

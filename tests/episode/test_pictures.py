@@ -17,6 +17,7 @@ from minigrid_agentloop.episode.record import from_record, to_record
 from minigrid_agentloop.episode.sequences import to_sequences
 from minigrid_agentloop.episode.types import Task
 from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.evaluation.replay import frames_of
 from minigrid_agentloop.models.tiny import untrained_model
 from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer
 from minigrid_agentloop.policies.hf import HfPolicy
@@ -119,3 +120,11 @@ async def test_blanked_pictures_are_black(server_url):
 def test_a_text_model_is_refused(tokenizers):
     with pytest.raises(ConfigError, match="reads only text"):
         make_rules(tokenizers["qwen3"], env={"view": "image"})
+
+
+@pytest.mark.parametrize("view", ["grid", "image"])
+async def test_an_episode_of_any_view_can_be_replayed_for_the_report(server_url, view):
+    settings = settings_for(view)
+    episode = await played(server_url, settings, Rules.from_settings(settings))
+    async with EnvServer(server_url, make_settings().env) as server:
+        assert len(await frames_of(server, episode)) == 6

@@ -126,3 +126,9 @@ async def test_calls_that_no_parser_reads_are_refused(with_template):
 def test_a_command_comes_back_from_its_call(verb, thing):
     for command in (*COMMANDS, "explore", f"{verb} {thing}"):
         assert command_of(call_for(command)) == command
+
+
+async def test_a_call_does_not_take_the_notebooks_place():
+    rules, call = make_rules(prompt=TOOL, memory={"mode": "shared"}), TURN_LEFT["qwen3"]
+    episode = await play(Task("GoToObj", 1, "train"), Slides(TEXTS[:1]), Scripted(call), rules, notebook="Keep left.")
+    assert episode.success and (episode.rewrite.reply.text, episode.rewrite.notebook) == (call, "Keep left.")

@@ -58,3 +58,17 @@ def test_the_registry_of_samplers():
     from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 
     assert _ROLLOUT_REGISTRY["vllm", "async"].endswith(".ServerAdapter")
+
+
+@pytest.mark.parametrize("lengths", [[9], [9, 9, 9], [9, 5, 7]])
+def test_a_vision_models_positions_survive_the_queue_whatever_their_lengths(lengths):
+    import torch
+    from tensordict import TensorDict
+    from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
+    from verl.utils.tensordict_utils import index_select_tensor_dict
+    from verl.workers import engine_workers
+
+    rows = [torch.randint(99, (4, length)) for length in lengths]
+    batch = TensorDict({"position_ids": AsyncSimpleStorageManager._pack_field_values(rows)}, batch_size=len(rows))
+    engine_workers.maybe_fix_3d_position_ids(batch)
+    assert torch.equal(index_select_tensor_dict(batch, [len(rows) - 1])["position_ids"].values(), rows[-1])

@@ -54,7 +54,7 @@ class Entry:
 
     def add(self, episode: Episode) -> None:
         first = episode.attempts[0]
-        start = hash((first.mission, first.turns[0].observation)) if first.turns else 0
+        start = hash((first.mission, first.turns[0].state or first.turns[0].observation)) if first.turns else 0
         self.attempt_wins.update(filter(episode.success_at, range(1, self.attempts + 1)))
         self.outcomes[episode.task.level][episode.task.seed] = Outcome(episode.success, bool(episode.error), start)
         self.stop_reasons[episode.stop_reason.value] += 1

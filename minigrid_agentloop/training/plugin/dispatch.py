@@ -46,7 +46,7 @@ def dispatch(
     each_worker = open_episodes and max(1, open_episodes // min(len(rows), workers))
     ours, others = [], []
     for row, job, ticket in zip(rows, jobs, tickets, strict=True):
-        if ticket.is_ours:  # each column is copied into every sequence, so only those that are read are sent
+        if ticket.is_ours:  # only the columns that are read are sent
             row = {name: row[name] for name in ("extra_info", "index")} | {"agent_name": LOOP, reports.PHASE: phase}
             job = replace(job, open_episodes=each_worker)
             ours.append(row | {"uid": ticket.uid, reports.JOB: json.dumps(asdict(job))})

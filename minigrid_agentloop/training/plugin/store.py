@@ -39,7 +39,7 @@ class Courier:
             await tq.async_kv_batch_put(keys, self._partition, list_of_dict_to_tensordict(fields), tags)
 
 
-class StoringWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
+class StoringWorker(AgentLoopWorkerTQ.__ray_actor_class__):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._couriers = {phase: Courier(phase) for phase in ("train", "val")}

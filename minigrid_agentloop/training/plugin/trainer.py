@@ -48,6 +48,9 @@ from minigrid_agentloop.training.plugin.player import Player
 from minigrid_agentloop.training.plugin.specimen import describe_group
 from minigrid_agentloop.training.signals import COMPUTED_TOKENS, SCORES, SHARE_PREFIXES, SINGLE_PASS
 
+_READ_BY_A_FORWARD_PASS = ["input_ids", "position_ids", "multi_modal_inputs", "loss_mask"]
+_READ_BY_NO_LOSS = ("uid", "num_turns", "rm_scores", "returns", "entropy", "extra_fields")
+
 
 class EpisodeTrainer(PPOTrainer):
     """What our three trainers add to verl's."""
@@ -117,18 +120,12 @@ class EpisodeTrainer(PPOTrainer):
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         """verl runs this pass even where the update's own gives the same values."""
-        if self._is_single_pass:
-            return batch
-        batch.extra_info[SHARE_PREFIXES] = self._settings.share_prefixes
-        if self._uses_our_engine:
-            batch.fields = [
-                "input_ids",
-                "position_ids",
-                "multi_modal_inputs",
-                "loss_mask",
-                *self._of_constrained_choice,
-            ]
-        return super()._compute_old_log_prob(batch, metrics)
+        sharing = {SHARE_PREFIXES: self._settings.share_prefixes}
+        if not self._is_single_pass:
+            batch.extra_info.update(sharing)
+            batch = super()._compute_old_log_prob(self._for_the_engine(batch, _READ_BY_A_FORWARD_PASS), metrics)
+        batch.extra_info.update(sharing)  # for the reference policy
+        return batch
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         """verl's own would take each sequence for an episode."""
@@ -172,10 +169,10 @@ class EpisodeTrainer(PPOTrainer):
     def _samplers(self) -> Any:
         return getattr(self, "standalone_server_manager", self.llm_server_manager)
 
-    @property
-    def _of_constrained_choice(self) -> list[str]:
-        """The engine gets only the columns that it reads, since verl cuts each one anew for every micro-batch."""
-        return ["extra_fields"] * self._settings.prompt.constrained
+    def _for_the_engine(self, batch: Any, columns: list[str]) -> Any:
+        """Ours gets only the columns that it needs, since verl cuts each one anew for every micro-batch."""
+        columns = columns + ["extra_fields"] * self._settings.prompt.constrained
+        return replace(batch, fields=columns) if self._uses_our_engine else batch
 
     def _resume_logs(self) -> None:
         trainer, step = self.config.trainer, self.global_steps
@@ -217,10 +214,9 @@ class EpisodeTrainer(PPOTrainer):
     def _run_update(self, update_actor: Callable[[Any], Any], batch: Any) -> Any:
         """After a single pass the gap is checked here, before the new weights are saved or sent to the sampler."""
         batch.extra_info.update({SHARE_PREFIXES: self._settings.share_prefixes, SINGLE_PASS: self._is_single_pass})
-        unread = {"uid", "num_turns", "rm_scores", "returns", "entropy", "extra_fields"} - {
-            *self._of_constrained_choice
-        }
-        output = update_actor(replace(batch, fields=[name for name in batch.fields if name not in unread]))
+        output = update_actor(
+            self._for_the_engine(batch, [name for name in batch.fields if name not in _READ_BY_NO_LOSS])
+        )
         reported, metrics = output["metrics"], self._step_metrics
         # verl skips a step whose gradient is not finite.
         metrics["train/optimizer_steps"] = int(np.isfinite(reported["grad_norm"]).sum())
