@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import product
 
 from transformers import AutoTokenizer
-from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions
 
 from benchmarks.performance.load import Row
 from minigrid_agentloop.client.remote import EnvServer
@@ -19,7 +18,7 @@ from minigrid_agentloop.episode.sequences import TokenSequence, to_sequences
 from minigrid_agentloop.episode.types import Episode
 from minigrid_agentloop.policies.bot import ADVICE, BotPolicy, BotTeacher
 from minigrid_agentloop.server.levels import SUITES
-from minigrid_agentloop.training.prefix_tree import PrefixTree
+from minigrid_agentloop.training.prefix_tree import PrefixTree, alike_together
 from tests.conftest import SMOLLM
 from tests.support.servers import bundled_server
 
@@ -62,14 +61,15 @@ def measure() -> Iterator[Row]:
 
 
 def _with_shared_prefixes(episodes: list[Episode], prompt_format: PromptFormat) -> tuple[int, int]:
-    """Each batch is cut into micro-batches as verl cuts it."""
     whole = computed = 0
     for start in range(0, len(episodes), _BATCH):
         rows = [row for episode in episodes[start : start + _BATCH] for row in to_sequences(episode, prompt_format)]
         ids, count = [row.prompt_ids + row.response_ids for row in rows], _tokens(rows)
-        parts = get_seqlen_balanced_partitions(
-            list(map(len, ids)), -(-count // prompt_format.context.max_tokens), False
-        )
+        limit = prompt_format.context.max_tokens
+        for micro_batches in range(-(-count // limit), len(ids) + 1):  # as verl looks for their number
+            parts = alike_together(ids, limit, micro_batches)
+            if sum(len(ids[place]) for place in parts[-1]) <= limit:
+                break
         whole += count
         computed += sum(len(PrefixTree.of([ids[place] for place in part], "cpu").token_ids) for part in parts)
     return whole, computed

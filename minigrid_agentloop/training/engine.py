@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
+from verl.utils import seqlen_balancing
 from verl.utils.device import get_device_id
 from verl.utils.fsdp_utils import merged_lora_context, normalize_peft_param_name, offload_fsdp_model_to_cpu
 from verl.utils.model import convert_weight_keys
@@ -65,6 +66,18 @@ class Engine(FSDPEngineWithLMHead):
         factor_at = scheduler.lr_lambdas[0]
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor_at(step + 1))
 
+    def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
+        """verl would scatter a group over the micro-batches. It asks for more of them until each one fits."""
+        if not self._shares_prefixes(data):
+            return super().forward_backward_batch(data, loss_function, forward_only)
+        sequences, most_tokens = [row.tolist() for row in rows_of(data["input_ids"])], data["max_token_len_per_gpu"]
+
+        def partition(_: Any, count: int, equal_size: bool) -> list[list[int]]:
+            return prefix_tree.alike_together(sequences, most_tokens, count)
+
+        with patch.object(seqlen_balancing, "get_seqlen_balanced_partitions", partition):
+            return super().forward_backward_batch(data, loss_function, forward_only)
+
     def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         """Compute logits only where the next token is trained.
 
@@ -78,8 +91,7 @@ class Engine(FSDPEngineWithLMHead):
         input_ids = micro_batch["input_ids"]
         sequences, places = self._scored = scored_positions(micro_batch)
         tokens = input_ids.offsets().cpu()[sequences] + places
-        share_prefixes = get_non_tensor_data(micro_batch, SHARE_PREFIXES, default=None)  # None from verl's trainers
-        if share_prefixes and prefix_tree.can_share_prefixes(self.module.config):
+        if self._shares_prefixes(micro_batch):
             self._tree = prefix_tree.PrefixTree.of([row.tolist() for row in rows_of(input_ids)], get_device_id())
             tokens = self._tree.node_of_token[tokens]
         # It must last until the backward pass, which may compute the layers again.
@@ -91,7 +103,7 @@ class Engine(FSDPEngineWithLMHead):
 
         with self.module.get_output_embeddings().register_forward_pre_hook(keep_scored):
             loss, output = super().forward_step(micro_batch, loss_function, forward_only)
-        if not forward_only and share_prefixes is not None:
+        if not forward_only and SHARE_PREFIXES in micro_batch:  # else it is verl's own trainer
             computed = len(self._tree.token_ids if self._tree else input_ids.values())
             output["metrics"] |= {COMPUTED_TOKENS: computed} | ({SCORES: self._scores} if self._scores else {})
         return loss, output
@@ -157,6 +169,12 @@ class Engine(FSDPEngineWithLMHead):
         both = torch.stack([log_probs, _entropy(table)], dim=1).cpu()
         pieces = both.split([int(row.sum()) for row in rows_of(mask)])
         self._scores = [(row, piece.numpy()) for row, piece in zip(micro_batch[ROW].tolist(), pieces, strict=True)]
+
+    def _shares_prefixes(self, batch: Any) -> bool:
+        is_wanted = get_non_tensor_data(batch, SHARE_PREFIXES, default=False)
+        return (
+            is_wanted and prefix_tree.can_share_prefixes(self.module.config) and not self._needs_every_position(batch)
+        )
 
     def _needs_every_position(self, micro_batch: Any) -> bool:
         """These options of verl's go through its own code."""

@@ -22,6 +22,21 @@ def can_share_prefixes(model_config: Any) -> bool:
     return model_config.model_type in _PLAIN_ATTENTION and not getattr(model_config, "sliding_window", None)
 
 
+def alike_together(sequences: list[list[int]], most_tokens: int, count: int) -> list[list[int]]:
+    """Deal the sequences' numbers into `count` micro-batches. If those are too few, the last one overflows."""
+    parts: list[list[int]] = [[]]
+    tokens = 0
+    for number in sorted(range(len(sequences)), key=sequences.__getitem__):
+        tokens += len(sequences[number])
+        if tokens > most_tokens and len(parts) < count:
+            parts.append([])
+            tokens = len(sequences[number])
+        parts[-1].append(number)
+    while len(parts) < count:  # every rank must make as many passes
+        parts.append([max(parts, key=len).pop()])
+    return parts
+
+
 @dataclass(frozen=True)
 class PrefixTree:
     token_ids: torch.Tensor  # of each node

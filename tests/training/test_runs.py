@@ -28,6 +28,8 @@ GAP = "rollout_corr/log_ppl_abs_diff"
 ONE_UPDATE = [
     *("minigrid.levels=GoToObjS4", "minigrid.episode.train_max_turns=2", f"{A}.rollout.n=2"),  # so some groups tie
     *("data.train_batch_size=8", f"{A}.actor.ppo_mini_batch_size=8"),
+    f"{A}.actor.ppo_max_token_len_per_gpu=256",
+    "minigrid.context.max_tokens=256",  # so there are micro-batches
     f"{A}.rollout.temperature=0.5",  # at 1 some replies are garbled, and their text does not give back their tokens
 ]
 
