@@ -23,7 +23,7 @@ from minigrid_agentloop.policies.bot import BotPolicy
 from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.policies.random import RandomPolicy
 from minigrid_agentloop.policies.sampling import check_tool_parser
-from minigrid_agentloop.policies.vllm_process import output_to, prepare_environment
+from minigrid_agentloop.policies.vllm_process import prepare_environment
 from minigrid_agentloop.storage.inheritance import settings_from
 from minigrid_agentloop.storage.trained import read_note
 
@@ -111,8 +111,7 @@ async def _open_model(
         if uses_vllm and prepare_environment(has_gpu=bool(query_gpus())):
             say("There is no GPU, so vLLM runs on the CPU, as in a rehearsal.")
         if rules.prompt_format.tools:
-            with output_to(Path(scratch, "import.log")):  # importing verl warns of engines that are not used here
-                await check_tool_parser(rules.prompt_format)
+            await check_tool_parser(rules.prompt_format)
         if uses_vllm:
             from minigrid_agentloop.policies.vllm import VllmPolicy
 

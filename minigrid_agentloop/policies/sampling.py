@@ -1,12 +1,15 @@
 """What the samplers of local models have in common."""
 
+import os
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.files import require
+from minigrid_agentloop.policies.vllm_process import output_to
 
 
 async def read_reply(prompt_format: PromptFormat, ids: Sequence[int], logprobs: Sequence[float] | None) -> Reply:
@@ -21,7 +24,8 @@ async def read_reply(prompt_format: PromptFormat, ids: Sequence[int], logprobs: 
 async def check_tool_parser(prompt_format: PromptFormat) -> str:
     """Return the name of the parser that reads this model's calls."""
     require("verl", "cpu")
-    from minigrid_agentloop.policies.tool_parsers import call_reader
+    with output_to(Path(os.devnull)):  # importing verl warns of engines that are not used here
+        from minigrid_agentloop.policies.tool_parsers import call_reader
 
     return type(await call_reader(prompt_format).parser()).__name__
 

@@ -21,14 +21,14 @@ def test_pictures_and_tool_calls_go_through_every_stage(tmp_path, quick_start, q
     chat = next(read_jsonl(demos / "chat.jsonl"))
     assert chat["tools"] and "image_url" in chat["messages"][1]["content"][0] and chat["messages"][2]["tool_calls"]
     assert "base64" not in (demos / "episodes.jsonl").read_text()
-    assert command("sft", f"minigrid.sft.demos={demos}", "minigrid.sft.lr=1e-4", f"minigrid.out_dir={sft}") == 0
+    assert command("sft", f"minigrid.sft.demos={demos}", "minigrid.sft.lr=1e-4", *SPLIT, f"minigrid.out_dir={sft}") == 0
 
-    run = Run(tmp_path, quick_start, f"actor_rollout_ref.model.path={sft}", *SPLIT, "trainer.total_training_steps=2")
+    run = Run(tmp_path, quick_start, f"actor_rollout_ref.model.path={sft}", "trainer.total_training_steps=2")
     run.finish()
     for line in run.metrics[1:]:
         assert line[GAP] < 1e-4 < line["actor/grad_norm"] and line["train/unreadable"] < 0.5
     assert max(len(episode["turns"]) for episode in run.played(2)) > 2
-    run.assert_eval_repeats_validation(2, tmp_path / "eval", *SPLIT)
+    run.assert_eval_repeats_validation(2, tmp_path / "eval")
 
     assert command("export", f"minigrid.export.run={run.out_dir}", f"minigrid.out_dir={exported}") == 0
     assert AutoModelForImageTextToText.from_pretrained(exported).config.model_type == "qwen3_vl"
@@ -51,7 +51,8 @@ def test_vllm_and_the_trainer_agree_on_pictures(tmp_path, quick_start, architect
     run.finish()
     assert all(line[GAP] < 1e-4 < line["actor/grad_norm"] for line in run.metrics[1:]) and run.steps == [0, 1, 2]
     (tmp_path / "eval").mkdir()
-    with vllm_eval(tmp_path / "eval", quick_start, f"minigrid.eval.model={run.out_dir}") as evaluation:
+    in_fp32 = "+minigrid.eval.vllm_args.dtype=float32"
+    with vllm_eval(tmp_path / "eval", quick_start, f"minigrid.eval.model={run.out_dir}", in_fp32) as evaluation:
         evaluation.expect_exit(0)
     turns = [{each["seed"]: each["turns"] for each in played} for played in (evaluation.episodes, run.played(2, "val"))]
     assert turns[0] == turns[1]
