@@ -6,8 +6,17 @@
 #
 # docs/verl.md explains it. Only the array `minigrid` is about us; the rest is any verl script.
 set -euo pipefail
-# shellcheck source=launch/common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../launch/common.sh"
+
+# find_python EXTRA MODULE: takes the active Python if it has this package and MODULE, and else the checkout's own.
+find_python() {
+  PYTHON=python
+  if python -I -c "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ['minigrid_agentloop', '$2'])))"; then
+    return
+  fi 2>/dev/null
+  # shellcheck source=launch/common.sh
+  source "$(dirname "${BASH_SOURCE[0]}")/../launch/common.sh" "${overrides[@]}"
+  use_environment "$1"
+}
 
 out_dir=runs/stock_trainer
 for_prepare=(minigrid.levels=GoToObj minigrid.rows.train=1024 minigrid.rows.val=100)
@@ -24,7 +33,7 @@ done
 out_dir=$(realpath -m "$out_dir")
 
 if nvidia-smi -L >/dev/null 2>&1; then
-  use_environment gpu
+  find_python gpu vllm
   for_prepare=(recipe=l40s "${for_prepare[@]}")
   machine=(
     actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B-Instruct
@@ -37,7 +46,7 @@ if nvidia-smi -L >/dev/null 2>&1; then
     data.max_response_length=3072
   )
 else
-  use_environment cpu
+  find_python cpu verl
   export VERL_PLATFORM=cpu OMP_NUM_THREADS=1 TQ_NUM_THREADS=1
   machine=(
     trainer.device=cpu
