@@ -62,7 +62,7 @@ def test_the_l40s_recipe():
         (["levels=GoToObj"], "Did you mean minigrid.levels?"),
         (["+minigrid.env.ulr=x"], "Did you mean url?"),
         (["recipe=l4os"], "Did you mean l40s?"),
-        (["minigrid.prompt.format=thoughts"], "'action' or 'thought'"),
+        (["minigrid.prompt.format=thoughts"], "'action', 'thought' or 'tool'"),
         (["minigrid.rows.train=2000000"], "less than or equal to 1000000"),
         (["minigrid.levels"], "key=value"),
         (["minigrid.env.url=http://me:sesame@localhost"], "token_env"),

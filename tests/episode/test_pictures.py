@@ -128,3 +128,5 @@ async def test_an_episode_of_any_view_can_be_replayed_for_the_report(server_url,
     episode = await played(server_url, settings, Rules.from_settings(settings))
     async with EnvServer(server_url, make_settings().env) as server:
         assert len(await frames_of(server, episode)) == 6
+        episode.turns[2] = replace(episode.turns[2], state="of another game")
+        assert await frames_of(server, episode) is None

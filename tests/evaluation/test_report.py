@@ -71,7 +71,7 @@ def test_the_page_in_a_browser(folders, tmp_path):
         for record in records:
             record["turns"][0]["reply"] = SLY
             if record["level"] == "GoToObjS4":  # as from a server that we cannot draw
-                record["turns"][0]["observation"] = "other words"
+                record["turns"][0] |= {"observation": "other words", "state": None}
         return records
 
     bot = edited(folders / "bot", tmp_path / "bot", tamper)
