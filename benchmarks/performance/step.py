@@ -56,6 +56,8 @@ def _stock_steps(config: Config, loop: str) -> Steps:
             "trainer.v1.trainer_mode": "sync",
             "trainer.total_training_steps": 3 if loop == "PerTurnLoop" else 4,  # its steps take minutes
             "trainer.logger": ["file"],
+            # Without flash-attn, verl attends to packed sequences through a dense mask, and padding is faster.
+            "actor_rollout_ref.model.use_remove_padding": False,
             "actor_rollout_ref.model.external_lib": f"{__package__}.stock_engine",
             "actor_rollout_ref.rollout.agent.agent_loop_config_path": str(out_dir / "loop.yaml"),
             f"{ENV_VARS}.VERL_FILE_LOGGER_PATH": str(log),
