@@ -20,7 +20,7 @@ if [[ -n ${MINIGRID_HOME:-} ]]; then
   export MINIGRID_HOME
   export HF_HUB_CACHE=${HF_HUB_CACHE:-$MINIGRID_HOME/cache/huggingface}
   export HF_DATASETS_CACHE=${HF_DATASETS_CACHE:-$MINIGRID_HOME/cache/datasets}
-  export PIP_CACHE_DIR=${PIP_CACHE_DIR:-$MINIGRID_HOME/cache/pip}
+  export UV_CACHE_DIR=${UV_CACHE_DIR:-$MINIGRID_HOME/cache/uv}
   export VLLM_CACHE_ROOT=${VLLM_CACHE_ROOT:-$MINIGRID_HOME/cache/vllm}
   export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$MINIGRID_HOME/cache/triton}
 fi
@@ -75,7 +75,7 @@ PYTHON
 
 make_venv() {
   local candidate
-  for candidate in python3 python3.12 python3.11; do
+  for candidate in python3 python python3.12 python3.11; do
     if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; then
       "$candidate" -m venv "$VENV" || fail "$candidate cannot make environments. On Ubuntu, install python3-venv."
       return
@@ -84,7 +84,23 @@ make_venv() {
   fail "Python 3.11 or 3.12 is needed, and neither is on the PATH."
 }
 
-# use_environment EXTRAS: sets PYTHON to the active environment if it suits, or else to our own, made if need be.
+# install_packages REQUIREMENT...: into $VENV, at the tested versions. If all is there, it takes no time and no network.
+install_packages() (
+  cd "$ROOT" || exit
+  local python=$VENV/bin/python index
+  if [[ ! -x $VENV/bin/uv ]]; then
+    echo "Installing into $VENV. This takes a minute or more, once." >&2
+    [[ -x $VENV/bin/pip ]] || make_venv
+    "$python" -m pip install --quiet -c launch/constraints.txt uv || fail "pip could not install uv."
+  fi
+  # uv reads none of pip's settings, and many machines reach packages only through the mirror that those name.
+  index=${PIP_INDEX_URL:-$("$python" -m pip config get global.index-url 2>/dev/null || true)}
+  if [[ -n $index ]]; then export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-${UV_INDEX_URL:-$index}}; fi
+  "$VENV/bin/uv" pip install --python "$python" -c launch/constraints.txt "$@" ||
+    fail "The install failed, for the reason above. The same command goes on from there."
+)
+
+# use_environment EXTRAS: sets PYTHON to the active environment if it suits, or else to our own, brought up to date.
 use_environment() {
   local extras=$1$WITH_XLAND packages=()
   if [[ $extras == gpu* ]] && $REHEARSE; then
@@ -97,16 +113,10 @@ use_environment() {
     return
   fi
   PYTHON=$VENV/bin/python
-  if $DRY_RUN || { [[ ! -e $VENV/.installing ]] && suits "$PYTHON" "$extras"; }; then return; fi
-  # The two extras pin different versions of torch, and the GPU one can do everything.
-  if suits "$PYTHON" gpu; then extras=${extras/cpu/gpu}; fi
-  echo "Installing into $VENV. This takes some minutes, once."
-  [[ -x $VENV/bin/pip ]] || make_venv
-  touch "$VENV/.installing"
+  if $DRY_RUN; then return; fi
   packages=(-e ".[${extras//,rehearsal/}]")
   if [[ $extras == *rehearsal* ]]; then packages+=(-e ./vllm_on_cpu); fi
-  (cd "$ROOT" && "$PYTHON" -m pip install --quiet -c "launch/constraints-${extras%%,*}.txt" "${packages[@]}")
-  rm "$VENV/.installing"
+  install_packages "${packages[@]}"
 }
 
 # run_command ARGUMENT...: becomes `minigrid-agentloop ARGUMENT...`.

@@ -36,9 +36,7 @@ use_job_client() {
     if has_job_client "$PYTHON"; then return; fi
   done
   if $DRY_RUN; then return; fi
-  echo "Installing Ray's job client into $VENV-submit, once."
-  VENV=$VENV-submit make_venv
-  "$PYTHON" -m pip install --quiet -c "$ROOT/launch/constraints-cpu.txt" 'ray[default]'
+  VENV=$VENV-submit install_packages 'ray[default]'
 }
 
 # Only the head knows which Pythons it has. It runs this with the modules needed, our Python, and the arguments.

@@ -5,6 +5,7 @@ from minigrid_agentloop.client.bundled import server_url
 from minigrid_agentloop.config.compose import MODEL, TINY
 from minigrid_agentloop.data.task_files import SPLITS, task_file
 from minigrid_agentloop.launcher.checks.doctor import examine
+from minigrid_agentloop.launcher.checks.machine import check_packages
 from minigrid_agentloop.launcher.console import say
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.launcher.tasks import provide_tasks
@@ -22,6 +23,7 @@ def run(options: Namespace) -> None:
     with server_url(settings.env) as url:
         _, overlaps = asyncio.run(provide_tasks(config, url()))
         if options.tiny_model and config.get(MODEL) == TINY and not (out_dir / TINY_FOLDER).exists():
+            check_packages(config)
             findings = examine(config.with_values(_ANY_BATCH), url, report=lambda *_: None)
             say(provide_model(config, findings, resuming=False))
     for warning in overlaps:

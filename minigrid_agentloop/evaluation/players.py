@@ -19,6 +19,7 @@ from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.evaluation.setup import Player, run_of
 from minigrid_agentloop.files import is_installed, require
 from minigrid_agentloop.models.devices import query_gpus
+from minigrid_agentloop.packages import import_model_libraries
 from minigrid_agentloop.policies.bot import BotPolicy
 from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.policies.random import RandomPolicy
@@ -90,6 +91,7 @@ async def _open_model(
 ) -> AsyncIterator[tuple[Policy, Rules]]:
     uses_vllm, trusted = settings.eval.policy == "vllm", settings.eval.trust_remote_code
     require(*("vllm", "gpu") if uses_vllm else ("peft", "hf"))
+    import_model_libraries("gpu" if uses_vllm else "hf", needs_torchvision=uses_vllm or settings.env.has_pictures)
     from transformers.utils import logging
 
     from minigrid_agentloop.models.shards import unpack_checkpoint

@@ -17,6 +17,7 @@ from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.files import read_jsonl, write_text
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.doctor import Findings, Report, examine
+from minigrid_agentloop.launcher.checks.machine import check_packages, checking_imports
 from minigrid_agentloop.launcher.checks.model_files import download_model
 from minigrid_agentloop.launcher.console import LOG, Progress, cause_of_failure, say, size_of
 from minigrid_agentloop.launcher.forking import PY_EXECUTABLE, quick_python
@@ -37,9 +38,10 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
     out_dir, run, settings = config.out_dir, describe_run("train", config), config.settings
     check_same_run(out_dir, run)
     cautions = cautions_on_resuming(read_run(out_dir), run, last_saved_step(config))
+    report("packages", check_packages(config))
     with ExitStack() as whole_run:
         python = whole_run.enter_context(quick_python(config))
-        with server_url(settings.env) as url:
+        with server_url(settings.env) as url, checking_imports(config, python):
             findings = examine(config, url, report)
             whole_run.enter_context(claim(out_dir, run))
             trained_on, overlaps = asyncio.run(provide_tasks(config, url()))

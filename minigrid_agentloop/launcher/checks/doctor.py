@@ -39,9 +39,8 @@ class Findings:
 
 
 def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
-    """Run the checks, quickest first, and stop at the first that fails."""
+    """Run the checks, quickest first, and stop at the first that fails. `check_packages` comes before them."""
     settings, tiny = config.settings, config.get(MODEL) == TINY
-    report("packages", machine.check_packages(config))
     report("batches", check_consistency(config))
     report("ray", check_ray(config))
     for finding in check_own_task_files(config):

@@ -1,19 +1,26 @@
 """Checks of this machine: packages, GPUs and disk."""
 
 import os
+import shlex
 import shutil
+import subprocess
+import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from minigrid_agentloop.config.compose import Config
+from minigrid_agentloop.config.compose import ENV_VARS, Config
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import is_installed
+from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
 from minigrid_agentloop.launcher.modes import sampler_gpus
 from minigrid_agentloop.models.devices import query_gpus
 from minigrid_agentloop.models.memory_fit import Workload, check_fit
+from minigrid_agentloop.packages import import_model_libraries
 from minigrid_agentloop.rl.requirements import has_critic
 
 VERL_VERSION = "0.9.1"
@@ -25,7 +32,7 @@ _GIB = 2**30
 
 def check_packages(config: Config) -> str:
     uses_vllm = config.get("actor_rollout_ref.rollout.name") == "vllm"
-    fix = f"In a checkout, run: pip install -e '.[{'gpu' if uses_vllm else 'cpu'}]'"
+    fix = f"In a checkout, run: pip install -e '.[{_extra_for(config)}]'"
     try:
         names = ["verl", "torch", "transformers", "ray", "TransferQueue", *(["vllm"] if uses_vllm else [])]
         versions = {name: metadata.version(name) for name in names}
@@ -47,7 +54,33 @@ def check_packages(config: Config) -> str:
     allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
     if allowed != "auto" and "minigrid_agentloop" not in allowed:
         raise ConfigError("VERL_USE_EXTERNAL_PLUGINS shuts out minigrid_agentloop. Unset it.")
+    import_model_libraries(_extra_for(config), needs_torchvision=uses_vllm or config.settings.env.has_pictures)
     return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+@contextmanager
+def checking_imports(config: Config, python: str | None = None) -> Iterator[None]:
+    """Import what the workers will, in their Python and beside the block, since that takes many seconds."""
+    modules = ["verl.workers.engine_workers", "minigrid_agentloop.training.plugin"]
+    if config.get("actor_rollout_ref.rollout.name") == "vllm":
+        modules.append("vllm.v1.engine.async_llm")
+    program = shlex.split(config.get(PY_EXECUTABLE) or "") or [python or sys.executable]
+    environment = os.environ | dict(config.get(ENV_VARS))
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [*program, "-m", "minigrid_agentloop.packages", _extra_for(config), *modules]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as importer:
+        try:
+            yield
+            said = importer.communicate()[0].decode(errors="replace").strip()
+        finally:
+            importer.kill()
+    if importer.returncode:
+        crash = f"Importing {', '.join(modules)} crashes Python. Install the packages anew, in a new environment."
+        raise ConfigError(said.splitlines()[-1] if importer.returncode == 1 and said else crash)
+
+
+def _extra_for(config: Config) -> str:
+    return "gpu" if config.get("actor_rollout_ref.rollout.name") == "vllm" else "cpu"
 
 
 def check_gpus(config: Config) -> str:
