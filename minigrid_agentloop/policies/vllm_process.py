@@ -2,14 +2,16 @@
 
 import os
 import re
-import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from minigrid_agentloop.errors import one_line
 from minigrid_agentloop.files import is_installed
@@ -40,13 +42,8 @@ class TidyWorker:
     """A `worker_extension_cls` that leaves nothing behind. An engine whose owner was killed would keep the GPU."""
 
     def __new__(cls, **_: Any) -> "TidyWorker":
-        owner = os.pidfd_open(int(os.environ[_OWNER]))
-
-        def watch() -> None:
-            select.select([owner], [], [])
-            os.kill(os.getpid(), signal.SIGTERM)
-
-        threading.Thread(target=watch, daemon=True).start()
+        owner = psutil.Process(int(os.environ[_OWNER]))
+        threading.Thread(target=_end_with, args=[owner], daemon=True).start()
         return super().__new__(cls)
 
     def unlink_shared_memory(self) -> None:
@@ -56,6 +53,14 @@ class TidyWorker:
         for entry in os.scandir("/dev/shm"):
             if entry.name.startswith(("psm_", "sem.mp-")) and str(entry.inode()) in inodes:
                 Path(entry).unlink(missing_ok=True)
+
+
+def _end_with(owner: psutil.Process) -> None:
+    # `owner.wait()` would go on until the owner's parent had collected its exit status.
+    with suppress(psutil.NoSuchProcess):
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 @contextmanager
