@@ -71,7 +71,12 @@ reward:
     wasted: 0.0
   functions: {}
 
+imitation:
+  functions: {}
+  weights: {}
+
 credit:
+  function: null
   step_weight: 0.0
   discount: 0.95
   lam: 0.95

@@ -32,6 +32,7 @@ class Role(Flag):
 
     # It leads to a secret or a local file. Taken from a stored file, it could send either to any address.
     PRIVATE = auto()
+    CODE = auto()  # it names a function, which is taken from a stored run only if the user trusts that run
     PATH = auto()  # it is made absolute, since Ray's workers do not share our working directory
     VERBATIM = auto()  # on the command line it is taken as typed, and needs none of Hydra's inner quotes
 

@@ -181,19 +181,40 @@ class RewardSettings(Section):
         "wasted": 0.0,
     }
     """The weight of each part."""
-    functions: Annotated[dict[str, str], _PLAY | Role.INHERITED] = {}
-    """Parts of your own, each a name and `package.module:function` or `file.py:function`. Each needs a weight."""
+    functions: Annotated[dict[str, str], _PLAY | Role.INHERITED | Role.CODE] = {}
+    """Parts of your own, each a name and `FILE:NAME`: from an episode to a number, or to one for each turn."""
 
 
 class CreditSettings(Section):
     """Advantages for single turns."""
 
+    function: Annotated[str | None, _TRAINER | Role.CODE | Role.VERBATIM] = None
+    """`FILE:NAME` of a function from a step's groups to an advantage for each turn. With null, it is GRPO or GiGPO."""
     step_weight: Annotated[float, Field(ge=0), _TRAINER] = 0.0
     """At 0 this is GRPO. Above, it is GiGPO, which adds how a turn did against others from the same state. Try 1."""
     discount: Annotated[Share, _TRAINER] = 0.95
     """The discount for each turn between a move and a reward, for GiGPO and for PPO."""
     lam: Annotated[Share, _TRAINER] = 0.95
     """For PPO: GAE's lambda between turns. Within a reply, `algorithm.gamma` and `algorithm.lam` hold."""
+
+
+class ImitationSettings(Section):
+    """Episodes that a step imitates, beside what it learns from rewards."""
+
+    functions: Annotated[dict[str, str], _TRAINER | Role.CODE] = {}
+    """Each a name and `FILE:NAME`: from a step's groups to a list of episodes."""
+    weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], _TRAINER] = {}
+    """For each function, the weight in the loss of the mean cross-entropy of its episodes' replies."""
+
+    @model_validator(mode="after")
+    def _each_function_has_a_weight(self) -> Self:
+        without_weight = sorted(self.functions.keys() - self.weights.keys())
+        if without_weight:
+            raise ValueError(f"a function has no weight. Add +minigrid.imitation.weights.{without_weight[0]}=1.0.")
+        without_function = sorted(self.weights.keys() - self.functions.keys())
+        if without_function:
+            raise ValueError(f"a weight weighs nothing. Add +minigrid.imitation.functions.{without_function[0]}=...")
+        return self
 
 
 class CurriculumSettings(Section):
@@ -455,6 +476,7 @@ class Settings(Section):
     context: ContextSettings = ContextSettings()
     reward: RewardSettings = RewardSettings()
     credit: CreditSettings = CreditSettings()
+    imitation: ImitationSettings = ImitationSettings()
     curriculum: CurriculumSettings = CurriculumSettings()
     memory: MemorySettings = MemorySettings()
     attempts: AttemptSettings = AttemptSettings()

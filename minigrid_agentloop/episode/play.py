@@ -110,7 +110,7 @@ class _Player:
         self._context.begin(episode)
         episode.stop_reason, last_seen = await self._take_turns(episode, first)
         await self._env.confirm()
-        episode.reward, episode.reward_parts = rules.reward.score(episode)
+        rules.reward.score(episode)
         is_last = len(episode.attempts) == rules.attempts.count or (rules.attempts.until_success and episode.success)
         if not is_last and rules.carries("notebook"):
             await self._rewrite(episode, last_seen, trained=True)

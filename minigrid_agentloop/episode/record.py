@@ -41,6 +41,7 @@ def _turn_fields(turn: Turn) -> dict[str, Any]:
         "trained": turn.reply.trained,
         "state": turn.state,
         "notice": turn.notice,
+        "reward": turn.reward,
         "moves": [_move_fields(move) for move in turn.moves],
     }
     if turn.reply.probabilities:
@@ -106,10 +107,12 @@ class _Turn(_Exchange):
     moves: list[_Move]
     state: str | None = None
     notice: str = ""
+    reward: float = 0.0
 
     def to_turn(self) -> Turn:
         moves = tuple(Move(move.command, move.reward, move.wasted, move.steps) for move in self.moves)
-        return Turn(self.observation, self.to_reply(), self.action is not None, moves, self.state, self.notice)
+        readable = self.action is not None
+        return Turn(self.observation, self.to_reply(), readable, moves, self.state, self.notice, reward=self.reward)
 
 
 class _Rewrite(_Exchange):
@@ -145,6 +148,8 @@ class _Record(_Fields):
 
     def to_episode(self) -> Episode:
         rewrite = self.rewrite
+        if self.turns and "reward" not in self.turns[-1].model_fields_set:  # older logs have only the episode's
+            self.turns[-1].reward = self.reward or 0.0
         return Episode(
             task=Task(self.level, self.seed, self.split),
             mission=self.mission,

@@ -1,86 +1,82 @@
-"""An episode's reward: a weighted sum of named parts."""
+"""Rewards: a weighted sum of named parts. A part gives a number for each turn, or one that counts at the last turn."""
 
-import hashlib
-import importlib
-import math
-import runpy
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from minigrid_agentloop.config.hooks import Hook, is_list
 from minigrid_agentloop.config.settings import RewardSettings
 from minigrid_agentloop.episode.types import Episode
-from minigrid_agentloop.errors import ConfigError, RunError, one_line, suggest
+from minigrid_agentloop.errors import ConfigError, suggest
 
-Part = Callable[[Episode], float]
-
-
-def _penalty(faults: Sequence[bool]) -> float:
-    """A share, so that a long episode cannot pile up more penalty than a success is worth."""
-    return -sum(faults) / len(faults) if faults else 0.0
+Part = Callable[[Episode], list[float]]
 
 
-BUILT_IN: dict[str, Part] = {
-    "success": lambda episode: float(episode.success),
-    "level": lambda episode: sum(move.reward for move in episode.moves),
-    "format": lambda episode: _penalty([not turn.readable for turn in episode.turns]),
-    "wasted": lambda episode: _penalty([move.wasted for move in episode.moves]),
-}
+def success(episode: Episode) -> list[float]:
+    return _at_the_last_turn(float(episode.success), episode)
+
+
+def level(episode: Episode) -> list[float]:
+    """What the environment paid."""
+    return [sum(move.reward for move in turn.moves) for turn in episode.turns]
+
+
+def invalid_actions(episode: Episode) -> list[float]:
+    """Minus their share of the turns, so that a long episode cannot pile up more penalty than a success is worth."""
+    return [-(not turn.readable) / len(episode.turns) for turn in episode.turns]
+
+
+def wasted_moves(episode: Episode) -> list[float]:
+    """Minus their share of the moves."""
+    moves = len(episode.moves) or 1
+    return [-sum(move.wasted for move in turn.moves) / moves for turn in episode.turns]
+
+
+PENALTIES: dict[str, Part] = {"format": invalid_actions, "wasted": wasted_moves}
+BUILT_IN: dict[str, Part] = {"success": success, "level": level, **PENALTIES}
 
 
 class Reward:
     def __init__(self, settings: RewardSettings) -> None:
         self._weights = settings.weights
-        self._parts = BUILT_IN | {name: _load(name, path) for name, path in settings.functions.items()}
-        for name in sorted(self._weights.keys() - self._parts.keys()):
-            raise ConfigError(
-                f"minigrid.reward.weights.{name} weighs nothing: the parts are {', '.join(self._parts)}."
-                f"{suggest(name, self._parts)}"
-            )
-        for name in sorted(self._parts.keys() - self._weights.keys()):
-            raise ConfigError(f"The reward part {name} has no weight. Add +minigrid.reward.weights.{name}=1.0.")
+        self._parts = dict(BUILT_IN)
+        for name, path in settings.functions.items():
+            self._parts[name] = _users_part(Hook(f"reward.functions.{name}", path))
+        _check_weights(self._weights, self._parts)
 
-    def score(self, episode: Episode) -> tuple[float, dict[str, float]]:
-        """Return the reward and its unweighted parts."""
-        parts = {name: self._measure(name, episode) for name in self._parts}
-        return sum(self._weights[name] * value for name, value in parts.items()), parts
-
-    def _measure(self, name: str, episode: Episode) -> float:
-        try:
-            value = float(self._parts[name](episode))
-        except Exception as error:
-            raise RunError(f"The reward part {name} failed on {episode.task}: {one_line(repr(error))}") from error
-        if not math.isfinite(value):
-            raise RunError(f"The reward part {name} gave {value} on {episode.task}. It must give a finite number.")
-        return value
+    def score(self, episode: Episode) -> None:
+        """Fill in the rewards of the episode and of its turns."""
+        by_turn = {name: part(episode) for name, part in self._parts.items()}
+        # Else rounding would tell apart two episodes with the same parts at other turns.
+        episode.reward_parts = {name: round(float(sum(values)), 14) for name, values in by_turn.items()}
+        episode.reward = sum(self._weights[name] * value for name, value in episode.reward_parts.items())
+        for index, turn in enumerate(episode.turns):
+            reward = sum(self._weights[name] * values[index] for name, values in by_turn.items())
+            episode.turns[index] = replace(turn, reward=reward)
 
 
-def _load(name: str, path: str) -> Part:
-    """Load `package.module:function`, `package.module.function` or `some/file.py:function`."""
-    source, _, attribute = path.rpartition(":" if ":" in path else ".")
-    try:
-        is_file = source.endswith(".py")
-        names = runpy.run_path(str(Path(source).expanduser())) if is_file else vars(importlib.import_module(source))
-    except Exception as error:
+def _users_part(hook: Hook) -> Part:
+    def part(episode: Episode) -> list[float]:
+        given = hook(episode, episode.task)
+        if not is_list(given):
+            return _at_the_last_turn(hook.number(given, episode.task), episode)
+        values = hook.items(given, len(episode.turns), "turn", episode.task)
+        return [hook.number(value, episode.task) for value in values]
+
+    return part
+
+
+def _at_the_last_turn(value: float, episode: Episode) -> list[float]:
+    return [0.0] * (len(episode.turns) - 1) + [value]
+
+
+def _check_weights(weights: Mapping[str, float], parts: Mapping[str, Part]) -> None:
+    without_part = sorted(weights.keys() - parts.keys())
+    if without_part:
+        name = without_part[0]
         raise ConfigError(
-            f"minigrid.reward.functions.{name}: cannot load {path} ({one_line(repr(error))}). "
-            "Write package.module:function or path/to/file.py:function."
-        ) from error
-    if not callable(names.get(attribute)):
-        raise ConfigError(
-            f"minigrid.reward.functions.{name}: {source} has no function {attribute}.{suggest(attribute, names)}"
+            f"minigrid.reward.weights.{name} weighs nothing: the parts are {', '.join(parts)}.{suggest(name, parts)}"
         )
-    return names[attribute]
-
-
-def code_digests(settings: RewardSettings) -> dict[str, str]:
-    """Of the file that holds each of the user's own parts."""
-    digests = {}
-    for name, path in settings.functions.items():
-        file = getattr(getattr(_load(name, path), "__code__", None), "co_filename", "")
-        if not is_ours(path) and Path(file).is_file():
-            digests[name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
-    return digests
-
-
-def is_ours(path: str) -> bool:
-    return path in (f"minigrid_agentloop.episode.wordle:{name}" for name in ("letters_found", "repeats"))
+    without_weight = sorted(parts.keys() - weights.keys())
+    if without_weight:
+        name = without_weight[0]
+        raise ConfigError(f"The reward part {name} has no weight. Add +minigrid.reward.weights.{name}=1.0.")

@@ -107,6 +107,7 @@ class Turn:
     state: str | None = None  # the server's hash of the state in which the turn began
     notice: str = ""  # our own words, with which `observation` begins
     picture: bytes | None = field(default=None, repr=False, compare=False)  # a PNG, which is not logged
+    reward: float = 0.0  # its share of the attempt's reward
 
     @property
     def view(self) -> str:
@@ -157,6 +158,16 @@ class Episode:
     def attempts(self) -> "list[Episode]":
         """All attempts in order, with this one last."""
         return [*self.earlier, self]
+
+    @property
+    def all_turns(self) -> list[Turn]:
+        """The turns of all attempts in order. A rewrite of the notebook that is trained on is a turn with no move."""
+        turns = []
+        for attempt in self.attempts:
+            turns += attempt.turns
+            if attempt.rewrite and attempt.rewrite.reply.trained:
+                turns.append(Turn(attempt.rewrite.request, attempt.rewrite.reply, readable=True, moves=()))
+        return turns
 
     def success_at(self, attempt: int) -> bool:
         """Count from 1. A success that ended the episode early stands for the attempts that were not needed."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from minigrid_agentloop.config.compose import Config
-from minigrid_agentloop.rl.modes import MODE, OUR_MODES, mode_of, updates_per_step
+from minigrid_agentloop.config.modes import MODE, OUR_MODES, mode_of, updates_per_step
 
 _A = "actor_rollout_ref"
 _TRANSFER = f"{_A}.rollout.checkpoint_engine"

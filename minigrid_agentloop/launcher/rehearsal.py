@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 
 from minigrid_agentloop.config.compose import CONFIG_DIR, ENV_VARS, MODEL, Config
+from minigrid_agentloop.config.modes import mode_of
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.ray import is_local
-from minigrid_agentloop.rl.modes import mode_of
 
 _LIBRARIES = "actor_rollout_ref.model.external_lib"
 _TRANSFER = "actor_rollout_ref.rollout.checkpoint_engine.backend"

@@ -20,6 +20,8 @@ from minigrid_agentloop.config.compose import (
     load_config,
 )
 from minigrid_agentloop.config.declaration import Role
+from minigrid_agentloop.config.hooks import absolute, hook_paths
+from minigrid_agentloop.config.requirements import VISION_TOWER
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.demos import COUNTS, levels_in
 from minigrid_agentloop.data.levels import level_name, level_names, spell_out
@@ -34,7 +36,6 @@ from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
-from minigrid_agentloop.rl.requirements import VISION_TOWER
 from minigrid_agentloop.storage.inheritance import inherit
 from minigrid_agentloop.storage.run_folder import choose_out_dir, read_run
 from minigrid_agentloop.storage.trained import SFT_MODEL, exported_model, read_note
@@ -188,10 +189,8 @@ def _absolute_paths(config: Config) -> dict[str, Any]:
     if config.get(MODEL) != TINY and Path(config.get(MODEL)).expanduser().exists():  # else it is a name on the hub
         keys.append(MODEL)
     values = {key: str(Path(config.get(key)).expanduser().resolve()) for key in keys if config.get(key)}
-    for name, path in config.settings.reward.functions.items():
-        file, _, function = path.rpartition(":")
-        if file.endswith(".py"):
-            values[f"minigrid.reward.functions.{name}"] = f"{Path(file).expanduser().resolve()}:{function}"
+    for key, path in hook_paths(config.settings).items():
+        values[f"minigrid.{key}"] = absolute(path)
     return values
 
 

@@ -51,9 +51,11 @@ class BotTeacher:
         for (trained, reason), pairs in groupby(explained, key=lambda pair: (pair[0].reply.trained, pair[1])):
             run = [turn for turn, _ in pairs]
             for start in range(0, len(run), limit):
-                moves = tuple(move for turn in run[start : start + limit] for move in turn.moves)
+                joined = run[start : start + limit]
+                moves = tuple(move for turn in joined for move in turn.moves)
+                reward = sum(turn.reward for turn in joined)
                 text = self._format.write_reply([move.command for move in moves], reason)
-                turns.append(replace(run[start], reply=Reply(text, trained=trained), moves=moves))
+                turns.append(replace(run[start], reply=Reply(text, trained=trained), moves=moves, reward=reward))
         return replace(episode, turns=turns)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from minigrid_agentloop.config.compose import Config
 from minigrid_agentloop.config.declaration import Role
+from minigrid_agentloop.config.hooks import BUILT_IN
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.episode.rewards import is_ours
 from minigrid_agentloop.errors import one_line
 
 
@@ -16,7 +16,7 @@ def settings_from(config: Config, stored: dict[str, Any], warn: Callable[[str], 
     inherited = _inherited(config, stored, role, warn)
     for name, path in stored["minigrid"]["reward"]["functions"].items():
         key = f"reward.functions.{name}"
-        if key in inherited and not is_ours(path) and not config.settings.eval.trust_remote_code:
+        if key in inherited and path not in BUILT_IN and not config.settings.eval.trust_remote_code:
             del inherited[key]
             inherited.pop(f"reward.weights.{name}", None)
             warn(

@@ -78,11 +78,10 @@ def cautions_on_resuming(stored: dict[str, Any] | None, run: dict[str, Any], sav
     if not stored or not saved_step:
         return []
     cautions = []
-    for name, digest in stored.get("reward_code", {}).items():
-        if run["reward_code"].get(name) != digest:
-            cautions.append(
-                f"Warning: the file of the reward part {name} has changed, so this run may mix two rewards."
-            )
+    digests = {f"reward.functions.{name}": digest for name, digest in stored.get("reward_code", {}).items()}
+    for key, digest in (digests | stored.get("hook_code", {})).items():
+        if run["hook_code"].get(key) != digest:
+            cautions.append(f"Warning: the file of minigrid.{key} has changed, so this run may mix two methods.")
     old, new = (each["trainer"]["total_training_steps"] for each in (stored, run))
     if old != new and run["actor_rollout_ref"]["actor"]["optim"]["lr_scheduler_type"] != "constant":
         cautions.append(

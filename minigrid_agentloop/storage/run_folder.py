@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from minigrid_agentloop.config.compose import Config
+from minigrid_agentloop.config.hooks import code_digests
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.prompts import load_instructions
-from minigrid_agentloop.episode.rewards import code_digests
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import write_text
 from minigrid_agentloop.storage.resuming import differences
@@ -46,7 +46,7 @@ def choose_out_dir(settings: Settings, kind: str, model: str) -> Path:
 
 def describe_run(command: str, config: Config) -> dict[str, Any]:
     described = describe_settings(command, config.settings, config.out_dir)
-    described["reward_code"] = code_digests(config.settings.reward)
+    described["hook_code"] = code_digests(config.settings)
     return {"recipe": config.recipe, "began_as": config.began_as, **config.resolved(), **described}
 
 

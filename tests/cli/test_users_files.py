@@ -142,4 +142,4 @@ def test_a_resume_warns_of_a_stretched_schedule_and_an_edited_reward():
     Path("own.py").write_text("def score(episode):\n    return 2")
     longer = describe_run("train", config.with_values({"trainer.total_training_steps": 200}))
     reward, schedule = cautions_on_resuming(stored, longer, 40)
-    assert "may mix two rewards" in reward and "jumps up after step 40" in schedule
+    assert "may mix two methods" in reward and "jumps up after step 40" in schedule

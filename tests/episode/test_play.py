@@ -93,10 +93,12 @@ def turns(final_reward):
 
 @given(won=turns(st.floats(0.001, 1)), lost=turns(st.sampled_from([0, -1])))
 def test_the_defaults_never_rank_a_failure_above_a_success(won, lost):
-    score = make_rules().reward.score
-    success, _ = score(Episode(TASK, turns=won, stop_reason=StopReason.SUCCESS))
-    failure, _ = score(Episode(TASK, turns=lost, stop_reason=StopReason.FAILURE))
-    assert success > failure
+    success = Episode(TASK, turns=won, stop_reason=StopReason.SUCCESS)
+    failure = Episode(TASK, turns=lost, stop_reason=StopReason.FAILURE)
+    for episode in (success, failure):
+        make_rules().reward.score(episode)
+        assert sum(turn.reward for turn in episode.turns) == pytest.approx(episode.reward)
+    assert success.reward > failure.reward
 
 
 def own_reward(tmp_path, body):
@@ -110,9 +112,16 @@ async def test_a_users_function_is_a_part(tmp_path):
     assert episode.reward == pytest.approx(1 + 0.2 + 2 * 3)
 
 
-@pytest.mark.parametrize("body", ["1 / 0", "float('nan')", "None"])
+@pytest.mark.parametrize("body", ["[1, 0, 0.5]", "__import__('numpy').array([1, 0, 0.5])"])
+async def test_a_part_may_give_a_number_for_each_turn(tmp_path, body):
+    episode = await play(TASK, Slides("abc"), Scripted("done"), own_reward(tmp_path, body))
+    assert episode.reward_parts["own"] == 1.5
+    assert [turn.reward for turn in episode.turns] == pytest.approx([2, 0, 1 + 0.2 + 1])
+
+
+@pytest.mark.parametrize("body", ["1 / 0", "float('nan')", "None", "'1'", "[1, 2]", "[float('inf')]", "[[1]]"])
 async def test_a_broken_reward_function_stops_the_run(tmp_path, body):
-    with pytest.raises(RunError, match="reward part own"):
+    with pytest.raises(RunError, match=r"minigrid.reward.functions.own=.*mine.py:score, given .*GoToObj.*seed=1"):
         await play(TASK, Slides("a"), Scripted("done"), own_reward(tmp_path, body))
 
 

@@ -1,10 +1,10 @@
 """The trainer's checks of the settings, made before anything starts."""
 
 from minigrid_agentloop.config.compose import Config
+from minigrid_agentloop.config.modes import MODE, OUR_MODES, is_ours
+from minigrid_agentloop.config.requirements import curriculum_problems, problems
 from minigrid_agentloop.errors import ConfigError, suggest
 from minigrid_agentloop.launcher.tasks import count_training_tasks, other_sources
-from minigrid_agentloop.rl.modes import MODE, OUR_MODES, is_ours
-from minigrid_agentloop.rl.requirements import curriculum_problems, problems
 
 _A = "actor_rollout_ref"
 _POSITIVE = (

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from minigrid_agentloop.config.compose import ENV_VARS, Config
+from minigrid_agentloop.config.requirements import has_critic
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import is_installed
 from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
@@ -21,7 +22,6 @@ from minigrid_agentloop.launcher.modes import sampler_gpus
 from minigrid_agentloop.models.devices import query_gpus
 from minigrid_agentloop.models.memory_fit import Workload, check_fit
 from minigrid_agentloop.packages import import_model_libraries
-from minigrid_agentloop.rl.requirements import has_critic
 
 VERL_VERSION = "0.9.1"
 _OLDEST_DRIVER = 580  # the wheels of torch and vLLM are built for CUDA 13

@@ -12,8 +12,8 @@ from typing import Any
 from minigrid_agentloop.client.errors import Unreachable
 from minigrid_agentloop.client.remote import get_json
 from minigrid_agentloop.config.address import parse_address, read_token
+from minigrid_agentloop.config.hooks import code_digests
 from minigrid_agentloop.config.settings import EnvSettings, Settings
-from minigrid_agentloop.episode.rewards import Reward
 from minigrid_agentloop.errors import ConfigError, MinigridError
 from minigrid_agentloop.launcher.checks.machine import VERL_VERSION, check_gpu_host, check_memory
 from minigrid_agentloop.launcher.tracking import check_wandb_login
@@ -34,7 +34,7 @@ def check_node(question: dict[str, Any]) -> None:
     if model.is_absolute() and not model.exists():
         raise ConfigError(f"The model folder {model} is missing. Every node needs it at the same path.")
     _check_server(settings.env)
-    Reward(settings.reward)
+    code_digests(settings)
     for module in question["modules"]:
         if not find_spec(module):
             raise ConfigError(f"{module} is not installed for {sys.executable}.")

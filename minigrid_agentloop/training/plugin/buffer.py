@@ -11,11 +11,11 @@ from typing import Any
 
 from transfer_queue import KVBatchMeta
 
+from minigrid_agentloop.config.modes import batches_ahead
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.rl.advantages import is_zero_advantage
 from minigrid_agentloop.rl.batching import groups_due
 from minigrid_agentloop.rl.metrics import per_episode_means
-from minigrid_agentloop.rl.modes import batches_ahead
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.training.plugin import reports

@@ -27,13 +27,13 @@ from verl.utils.import_utils import import_external_libs
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from minigrid_agentloop.config.compose import settings_of
+from minigrid_agentloop.config.modes import OUR_MODES, mode_of, updates_per_step
+from minigrid_agentloop.config.requirements import curriculum_problems, one_pass_is_enough, problems
 from minigrid_agentloop.data.task_files import is_our_task
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.sampling import open_episodes_for
 from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
-from minigrid_agentloop.rl.modes import OUR_MODES, mode_of, updates_per_step
-from minigrid_agentloop.rl.requirements import curriculum_problems, one_pass_is_enough, problems
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.checkpoints import mark_complete
 from minigrid_agentloop.storage.run_log import RunLog

@@ -19,12 +19,12 @@ from typing import Any
 import torch
 from transfer_queue import KVBatchMeta
 
+from minigrid_agentloop.config.modes import updates_per_step
+from minigrid_agentloop.config.requirements import averages_each_sequence, compares_within_groups, has_critic
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import RunError
 from minigrid_agentloop.rl.advantages import advantages
 from minigrid_agentloop.rl.gae import Transition, gae
-from minigrid_agentloop.rl.modes import updates_per_step
-from minigrid_agentloop.rl.requirements import averages_each_sequence, compares_within_groups, has_critic
 from minigrid_agentloop.training.plugin.collect import Group, forget
 from minigrid_agentloop.training.plugin.estimators import estimate
 from minigrid_agentloop.training.plugin.reports import Result

@@ -9,11 +9,11 @@ from minigrid_agentloop.client import probe
 from minigrid_agentloop.client.bundled import BundledServer
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.compose import settings_of
+from minigrid_agentloop.config.modes import is_ours, mode_of
+from minigrid_agentloop.config.requirements import has_critic, obstacle_to_splitting, problems
 from minigrid_agentloop.episode.play import Rules
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.end_tokens import listed_end_ids
-from minigrid_agentloop.rl.modes import is_ours, mode_of
-from minigrid_agentloop.rl.requirements import has_critic, obstacle_to_splitting, problems
 from minigrid_agentloop.sampler.loading import check_trains_on_pictures
 
 _bundled_server = cache(BundledServer)  # it ends with this process, however that ends

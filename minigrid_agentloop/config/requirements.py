@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from minigrid_agentloop.config.declaration import Role
+from minigrid_agentloop.config.modes import OUR_MODES, asynchrony_problems, is_ours, mode_of, updates_per_step
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.rl.modes import OUR_MODES, asynchrony_problems, is_ours, mode_of, updates_per_step
 
 VISION_TOWER = ".*visual.*"  # its modules, as PEFT matches them
 _A = "actor_rollout_ref"
