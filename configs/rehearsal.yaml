@@ -11,7 +11,23 @@ always:
   minigrid.memory.dir: null
   trainer.resume_from_path: null
 
-# Unless the model is a small one in a local folder.
+# A model with at most 1 GiB of weights is rehearsed itself. Most CPUs compute in bf16 many times slower than in fp32.
+with_real_weights:
+  actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype: fp32
+  actor_rollout_ref.rollout.dtype: float32
+
+# A larger one keeps its tokenizer, chat template and architecture: tokenizer_path and hf_config_path then name it.
+with_a_shrunk_model:
+  actor_rollout_ref.model.path: tiny
+  actor_rollout_ref.model.lora_adapter_path: null
+
+# For both of these: at most this much, unless one of the three is on the command line.
+batch_with_a_real_tokenizer:
+  data.train_batch_size: 2
+  actor_rollout_ref.actor.ppo_mini_batch_size: 2
+  actor_rollout_ref.rollout.n: 4
+
+# Where the recipe's own model cannot be fetched, or minigrid.tiny.architecture is on the command line.
 with_the_tiny_model:
   actor_rollout_ref.model.path: tiny
   actor_rollout_ref.model.tokenizer_path: null

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.performance.load import Row
 from tests.support.forking import forked_workers
 from tests.support.runs import Run
-from tests.support.vllm import least_prefill
+from tests.support.vllm import TINY_REHEARSAL, least_prefill
 
 EPISODES, TURNS, CACHE_TOKENS = 48, 32, 9216  # as in `l40s`, the cache holds about a fifth of them at full length
 SETTINGS = [
@@ -28,7 +28,7 @@ def measure() -> Iterator[Row]:
 
 def _prefill(*overrides: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        run = Run(folder, "--rehearse", *overrides, launcher="grpo_l40s.sh", sizes=SETTINGS)
+        run = Run(folder, *TINY_REHEARSAL, *overrides, launcher="grpo_l40s.sh", sizes=SETTINGS)
         run.finish()
         prefilled, least = run.metrics[0]["val/prefilled_tokens"], least_prefill(run, step=0)
     return f"{prefilled:,}, {prefilled / least:.2f} times the least possible ({least:,})"

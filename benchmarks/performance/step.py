@@ -24,6 +24,7 @@ from tests.support.servers import ROOT, Server, running
 # fp32, since this kind of CPU emulates bf16, which would make the trainer's share far larger than on a GPU.
 _ALIKE = [
     *("recipe=l40s", "precision=fp32", "minigrid.levels=GoToLocal", "minigrid.episode.max_turns=20"),
+    "minigrid.tiny.architecture=qwen3",
     *("minigrid.rows.train=4", "minigrid.skip_no_signal=false", "trainer.total_training_steps=4"),
     *("trainer.val_before_train=false", "trainer.test_freq=-1", "trainer.save_freq=-1"),
 ]

@@ -1,41 +1,97 @@
 """`--rehearse`: a GPU run on a CPU, with the same trainer and real vLLM. configs/rehearsal.yaml lists what changes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from minigrid_agentloop.config.compose import CONFIG_DIR, ENV_VARS, MODEL, Config
+from minigrid_agentloop.config.compose import CONFIG_DIR, ENV_VARS, MODEL, TINY, Config
+from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.config.modes import mode_of
 from minigrid_agentloop.errors import ConfigError, one_line
+from minigrid_agentloop.launcher.checks.model_files import ARCHITECTURE_FROM, TOKENIZER_FROM
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.ray import is_local
+from minigrid_agentloop.storage.run_folder import METRICS, read_run
 
 _LIBRARIES = "actor_rollout_ref.model.external_lib"
 _TRANSFER = "actor_rollout_ref.rollout.checkpoint_engine.backend"
+_TINY_ARCHITECTURE = "minigrid.tiny.architecture"
 _CPU_ENGINE = "minigrid_agentloop.training.cpu.engine"
 _LARGEST_KEPT_MODEL = 2**30
+Changes = dict[str, Any]
 
 
-def rehearsal_of(config: Config) -> Config:
-    """Also print every difference from the GPU run."""
+def rehearsal_of(config: Config, out_dir_of: Callable[[Config], Path]) -> Config:
+    """Also print every difference from the GPU run. `out_dir_of` names the folder that a config would run in."""
     if config.get("actor_rollout_ref.rollout.name") != "vllm":
         raise ConfigError("--rehearse is for recipes that use vLLM. Add recipe=l40s or recipe=node8, or leave it out.")
-    changes = _changes(config)
+    table = yaml.safe_load((CONFIG_DIR / "rehearsal.yaml").read_text())
+    config = replace(config, rehearsing=True)
+
+    def stored_run(changes: Changes) -> dict[str, Any]:
+        """The config of the run that these changes would resume, by dotted key."""
+        out_dir = out_dir_of(config.with_values(changes))
+        if not (out_dir / METRICS).exists():
+            return {}
+        return dict(flatten(read_run(out_dir) or {}))
+
+    changes = _model_changes(config, table, stored_run) | _machine_changes(config, table)
     warn("Rehearsing on a CPU. These settings differ from the GPU run:")
     for key, value in changes.items():
         if config.get(key) != value:
             warn(f"  {key.replace(f'{ENV_VARS}.', '$')}: {_show(config.get(key))} -> {_show(value)}")
-    return replace(config, rehearsing=True).with_values(changes)
+    return config.with_values(changes)
 
 
-def _changes(config: Config) -> dict[str, Any]:
-    table = yaml.safe_load((CONFIG_DIR / "rehearsal.yaml").read_text())
-    changes = {} if _is_small_and_local(config.get(MODEL)) else table["with_the_tiny_model"]
-    changes |= table["always"]
-    if config.was_typed("minigrid.tiny.architecture"):
-        changes.pop("minigrid.tiny.architecture", None)
+def _model_changes(config: Config, table: dict[str, Any], stored_run: Callable[[Changes], dict[str, Any]]) -> Changes:
+    """The model itself if it is small, and else a shrunk one. The tiny model stands in for one that is out of reach."""
+    model = config.get(MODEL)
+    tiny = dict(table["with_the_tiny_model"])
+    if config.was_typed(_TINY_ARCHITECTURE):
+        return tiny | {_TINY_ARCHITECTURE: config.get(_TINY_ARCHITECTURE)}
+    if model == TINY and not config.get(ARCHITECTURE_FROM):
+        return tiny
+
+    if not config.was_typed(MODEL):
+        stored = stored_run(tiny)
+        if stored.get(MODEL) == TINY and not stored.get(ARCHITECTURE_FROM):
+            warn(f"This rehearsal began with the tiny model in place of {model}, and goes on with it.")
+            return tiny
+        if not _can_be_fetched(model):
+            warn(f"The hub does not answer for {model}, so the tiny model stands in, with its own tokenizer.")
+            return tiny
+
+    if model == TINY:
+        changes = {}
+    elif _is_small(model):
+        in_fp32 = table["with_real_weights"]
+        changes = {} if any(map(config.was_given, in_fp32)) else dict(in_fp32)
+    else:
+        if Path(model).expanduser().is_dir():
+            model = str(Path(model).expanduser().resolve())  # an export reads the tokenizer from there
+        changes = table["with_a_shrunk_model"] | {
+            TOKENIZER_FROM: config.get(TOKENIZER_FROM) or model,
+            ARCHITECTURE_FROM: config.get(ARCHITECTURE_FROM) or model,
+        }
+
+    stored = stored_run(changes)
+    if stored.get(MODEL) == TINY and not stored.get(ARCHITECTURE_FROM):
+        raise ConfigError(
+            f"{stored['minigrid.out_dir']} holds a rehearsal of the tiny model. To rehearse {model}, choose another "
+            f"minigrid.out_dir. To resume that one, add {_TINY_ARCHITECTURE}={stored[_TINY_ARCHITECTURE]}."
+        )
+    batch = table["batch_with_a_real_tokenizer"]
+    if not any(map(config.was_typed, batch)):  # these sizes must suit each other
+        for key, most in batch.items():
+            changes[key] = stored.get(key) or min(config.get(key), most)
+    return changes
+
+
+def _machine_changes(config: Config, table: dict[str, Any]) -> Changes:
+    changes = dict(table["always"])
     libraries = config.get(_LIBRARIES) or []
     changes[_LIBRARIES] = [*([libraries] if isinstance(libraries, str) else libraries), _CPU_ENGINE]
     if is_local(config):
@@ -52,9 +108,29 @@ def _changes(config: Config) -> dict[str, Any]:
     return changes
 
 
-def _is_small_and_local(model: str) -> bool:
-    size = sum(file.stat().st_size for file in Path(model).expanduser().glob("*.safetensors"))
-    return 0 < size <= _LARGEST_KEPT_MODEL
+def _can_be_fetched(model: str) -> bool:
+    from minigrid_agentloop.models.hub import file_size  # the hub's client is slow to import
+
+    if Path(model).expanduser().is_dir():
+        return True
+    return all(file_size(model, file) is not None for file in ("config.json", "tokenizer_config.json"))
+
+
+def _is_small(model: str) -> bool:
+    """A model that the hub has in shards is not. Nor is one that it lacks, which the checks will go on to refuse."""
+    from minigrid_agentloop.models.hub import WEIGHT_FILES, file_size
+
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        files = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+        if not files:
+            raise ConfigError(f"{folder} holds no weights. Check {MODEL}.")
+        return sum(file.stat().st_size for file in files) <= _LARGEST_KEPT_MODEL
+    for file in WEIGHT_FILES:
+        size = file_size(model, file)
+        if size:
+            return size <= _LARGEST_KEPT_MODEL
+    return False
 
 
 def _show(value: Any) -> str:

@@ -30,6 +30,7 @@ from minigrid_agentloop.episode.prompts import unfilled_placeholders
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import is_installed
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
+from minigrid_agentloop.launcher.checks.model_files import is_shrunk, model_name
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
 from minigrid_agentloop.launcher.modes import values_for_mode
@@ -57,7 +58,9 @@ def resolve(
 
 def resolve_sft(overrides: Sequence[str], rehearsing: bool) -> Config:
     config = _with_demonstrations(_with_starting_model(overrides, CONFIG_DIR, CONFIG_NAME))
-    return with_derived_values(rehearsal_of(config) if rehearsing else config, prefix="sft_")
+    if rehearsing:
+        config = rehearsal_of(config, lambda each: _out_dir(each, prefix="sft_"))
+    return with_derived_values(config, prefix="sft_")
 
 
 def chosen_config(
@@ -68,7 +71,7 @@ def chosen_config(
     if not rehearsing:
         return config
     check_consistency(with_derived_values(config))  # the rehearsal has other sizes, and could hide a mistake in these
-    return rehearsal_of(config)
+    return rehearsal_of(config, _out_dir)
 
 
 def with_derived_values(config: Config, prefix: str = "") -> Config:
@@ -159,10 +162,11 @@ def _curriculum_levels(settings: Settings, sources: list[str]) -> dict[str, Any]
     return {"minigrid.curriculum.stages": stages} if stages else {}
 
 
-def _out_dir(config: Config, prefix: str) -> Path:
+def _out_dir(config: Config, prefix: str = "") -> Path:
     kind = f"{'rehearsal_' if config.rehearsing else ''}{prefix}{config.recipe}"
-    model = Path(config.get(MODEL))
-    out_dir = choose_out_dir(config.settings, kind, model.parent.name if model.name == SFT_MODEL else model.name)
+    model = Path(model_name(config))
+    settings = config.settings.with_values({"levels": level_names(config.settings)})
+    out_dir = choose_out_dir(settings, kind, model.parent.name if model.name == SFT_MODEL else model.name)
     if re.search(r"[*?\[\]]", str(out_dir)):
         raise ConfigError(f"verl would read {out_dir} as a pattern. Choose a minigrid.out_dir without * ? [ or ].")
     return out_dir
@@ -201,7 +205,7 @@ def _attention(config: Config) -> dict[str, Any]:
 
 def _for_pictures(config: Config) -> dict[str, Any]:
     values: dict[str, Any] = {"actor_rollout_ref.model.exclude_modules": VISION_TOWER}
-    if config.get(MODEL) == TINY:
+    if config.get(MODEL) == TINY and not is_shrunk(config):
         values |= {"minigrid.tiny.architecture": "qwen3_vl", "minigrid.env.tile_size": 8}
     unset = {key: value for key, value in values.items() if not config.was_given(key)}
     return unset if config.settings.env.has_pictures else {}

@@ -13,7 +13,6 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from minigrid_agentloop.config.compose import ENV_VARS, MODEL, TINY, Config
-from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.demos import in_format
 from minigrid_agentloop.data.logs import read_log
 from minigrid_agentloop.data.redraw import with_pictures
@@ -25,13 +24,14 @@ from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.files import write_text
 from minigrid_agentloop.launcher.checks import machine
 from minigrid_agentloop.launcher.checks.doctor import Report
-from minigrid_agentloop.launcher.checks.model_files import download_model, inspect_model
+from minigrid_agentloop.launcher.checks.model_files import ModelFacts, inspect_model, is_shrunk, model_values
 from minigrid_agentloop.launcher.console import LOG, cause_of_failure, say, size_of
 from minigrid_agentloop.launcher.process import supervise
 from minigrid_agentloop.launcher.sft_config import SEQUENCES, lora_rank, sft_config
 from minigrid_agentloop.launcher.sft_console import SftProgress
 from minigrid_agentloop.launcher.tracking import check_wandb_login, uses_wandb, wandb_run_values
-from minigrid_agentloop.launcher.train import announce_start, last_saved_step
+from minigrid_agentloop.launcher.train import announce_start, last_saved_step, make_tiny_model
+from minigrid_agentloop.models.hub import download_model
 from minigrid_agentloop.storage.run_folder import EPISODES, TINY_FOLDER, check_same_run, claim, describe_run
 from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.storage.trained import SFT_MODEL, find_checkpoint, write_layouts
@@ -79,14 +79,14 @@ def _prepare(config: Config, logs: list[Path], report: Report) -> tuple[str, int
     if not any(turn.reply.trained for episode in episodes for turn in episode.turns):
         raise ConfigError("No demonstration has a reply for these minigrid.levels and this minigrid.prompt.format.")
     path = config.get(MODEL)
-    if path != TINY and settings.env.has_pictures:
+    if (path != TINY or is_shrunk(config)) and settings.env.has_pictures:
         inspect_model(config, path)  # before the pictures, which take a while
     episodes = list(with_pictures(episodes, settings.env))
     if path == TINY:
         path = str(out_dir / TINY_FOLDER)
         if not Path(path).exists() or not last_saved_step(config):
-            _make_tiny_model(Path(path), settings, episodes)
-    model = inspect_model(config, path)
+            _make_tiny_model(config, episodes)
+    model = inspect_model(config.with_values(model_values(config, path)), path)
     report("disk", machine.check_disk(config, model.weight_bytes, lora_rank(config), exports=True))
     prompt_format = PromptFormat(settings, model.tokenizer)
     over_long = leave_out_long_replies(episodes, prompt_format)
@@ -110,18 +110,20 @@ def _prepare(config: Config, logs: list[Path], report: Report) -> tuple[str, int
     return str(download_model(path)), steps
 
 
-def _make_tiny_model(folder: Path, settings: Settings, episodes: list[Episode]) -> None:
+def _make_tiny_model(config: Config, episodes: list[Episode]) -> None:
     """Replies are dealt out anew, so that before fine-tuning it knows only how one is worded."""
-    from minigrid_agentloop.models.tiny import make_model  # imports torch
-    from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer
+    from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer  # imports torch
 
-    chance = random.Random(settings.seed)
+    chance = random.Random(config.settings.seed)
     sample = chance.sample(episodes, min(len(episodes), _EPISODES_FOR_TINY))
     replies = [turn.reply for episode in sample for turn in episode.turns if turn.reply.trained]
     dealt = [
         replace(each, turns=[replace(turn, reply=chance.choice(replies)) for turn in each.turns[:8]]) for each in sample
     ]
-    make_model(folder, make_tokenizer(sample, settings), dealt, settings)
+    if is_shrunk(config):
+        make_tiny_model(config, inspect_model(config, TINY), dealt)
+    else:
+        make_tiny_model(config, ModelFacts(make_tokenizer(sample, config.settings)), dealt)
 
 
 def _train(config: Config, model: str, steps: int) -> None:
@@ -130,7 +132,8 @@ def _train(config: Config, model: str, steps: int) -> None:
         return
     log = RunLog(out_dir, train_share=0)
     log.rewind(saved)
-    write_text(out_dir / "verl_sft.yaml", OmegaConf.to_yaml(sft_config(config, model, steps)))
+    for_verl = sft_config(config.with_values(model_values(config, model)), model, steps)
+    write_text(out_dir / "verl_sft.yaml", OmegaConf.to_yaml(for_verl))
     announce_start(config)
     log_start = size_of(out_dir / LOG)
     with tempfile.TemporaryDirectory(prefix="minigrid-") as scratch:

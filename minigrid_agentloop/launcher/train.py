@@ -13,18 +13,20 @@ from minigrid_agentloop.client.bundled import server_url
 from minigrid_agentloop.config.compose import CONFIG_DIR, CONFIG_NAME, MODEL, TINY, Config
 from minigrid_agentloop.data.task_files import SPLITS
 from minigrid_agentloop.episode.prompts import load_instructions
+from minigrid_agentloop.episode.types import Episode
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.files import read_jsonl, write_text
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.doctor import Findings, Report, examine
 from minigrid_agentloop.launcher.checks.machine import check_packages, checking_imports
-from minigrid_agentloop.launcher.checks.model_files import download_model
+from minigrid_agentloop.launcher.checks.model_files import ARCHITECTURE_FROM, ModelFacts, is_shrunk, model_values
 from minigrid_agentloop.launcher.console import LOG, Progress, cause_of_failure, say, size_of
 from minigrid_agentloop.launcher.forking import PY_EXECUTABLE, quick_python
 from minigrid_agentloop.launcher.process import supervise
 from minigrid_agentloop.launcher.ray import check_ray, driver_environment, is_local, local_ray_values
 from minigrid_agentloop.launcher.tasks import other_sources, provide_tasks
 from minigrid_agentloop.launcher.tracking import wandb_run_values
+from minigrid_agentloop.models.hub import download_model
 from minigrid_agentloop.storage.checkpoints import last_checkpoint
 from minigrid_agentloop.storage.resuming import cautions_on_resuming
 from minigrid_agentloop.storage.run_folder import METRICS, TINY_FOLDER, check_same_run, claim, describe_run, read_run
@@ -62,7 +64,7 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
             _run_trainer(for_verl, program, progress)
         say("\n".join([progress.summary(), *overlaps]))
         if config.rehearsing:
-            say("The rehearsal passed. Its scores say nothing of your own model's.")
+            _conclude_rehearsal(config)
 
 
 def command_line(config: Config, program: Sequence[str]) -> str:
@@ -88,7 +90,7 @@ def announce_start(config: Config) -> None:
 
 def _launch_values(config: Config, model: str) -> dict[str, Any]:
     """What verl is told beyond the run's config: where every node finds the files, and how Ray starts."""
-    values = {MODEL: model, **local_ray_values(config)}
+    values = model_values(config, model) | local_ray_values(config)
     if config.settings.prompt.instructions_file:
         values["minigrid.prompt.instructions_file"] = str(config.out_dir / _INSTRUCTIONS)
     return values
@@ -106,13 +108,24 @@ def provide_model(config: Config, findings: Findings, resuming: bool) -> str:
         return str(download_model(config.get(MODEL))) if is_local(config) else config.get(MODEL)
     folder = config.out_dir / TINY_FOLDER
     if not resuming:
-        say("Making the tiny model, and teaching it the reply format from random play.")
-        from minigrid_agentloop.models.tiny import make_model  # imports torch
-
-        make_model(folder, findings.model.tokenizer, findings.samples, config.settings)
+        make_tiny_model(config, findings.model, findings.samples)
     elif not folder.is_dir():
         raise ConfigError(f"The checkpoints belong to {folder}, which is gone. Use a new minigrid.out_dir.")
     return str(folder)
+
+
+def make_tiny_model(config: Config, model: ModelFacts, random_play: list[Episode]) -> None:
+    from minigrid_agentloop.models.tiny import make_model  # these import torch
+    from minigrid_agentloop.models.tiny_shrunk import make_shrunk_model
+
+    folder = config.out_dir / TINY_FOLDER
+    if is_shrunk(config):
+        say(f"Shrinking {config.get(ARCHITECTURE_FROM)}, and teaching its new weights the reply format.")
+        trusted = config.get("actor_rollout_ref.model.trust_remote_code")
+        make_shrunk_model(folder, model.architecture, model.tokenizer, random_play, config.settings, trusted)
+    else:
+        say("Making the tiny model, and teaching it the reply format from random play.")
+        make_model(folder, model.tokenizer, random_play, config.settings)
 
 
 def _run_trainer(config: Config, program: Sequence[str], progress: Progress) -> None:
@@ -124,6 +137,18 @@ def _run_trainer(config: Config, program: Sequence[str], progress: Progress) -> 
         failed = supervise([*program, *config.overrides], environment, log, progress.show_news)
     if failed:
         raise RunError(cause_of_failure(log, log_start, last_saved_step(config)))
+
+
+def _conclude_rehearsal(config: Config) -> None:
+    if not any(line.get("actor/grad_norm") for line in read_jsonl(config.out_dir / METRICS)):
+        say(
+            "Warning: no step had a gradient, so the weights that were synced never changed. "
+            "Raise actor_rollout_ref.rollout.n, so that a group's rewards differ."
+        )
+    if config.get(MODEL) == TINY:
+        say("The rehearsal passed. Its scores say nothing of your own model's.")
+    else:
+        say("The rehearsal passed.")
 
 
 def _was_logged(out_dir: Path, step: int) -> bool:

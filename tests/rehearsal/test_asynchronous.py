@@ -4,13 +4,14 @@ import pytest
 
 from tests.support.runs import Run
 from tests.support.servers import bundled_server
-from tests.support.vllm import needs_vllm
+from tests.support.vllm import TINY_REHEARSAL, needs_vllm
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, needs_vllm]
 A = "actor_rollout_ref"
 STALENESS, GAP = "training/off_policy/trajectory_staleness_worst/max", "train/logprob_gap"
 SMALL = [
-    *("--rehearse", "precision=fp32", f"{A}.actor.optim.lr=1e-3", "minigrid.reward.weights.wasted=0.3"),
+    *TINY_REHEARSAL,
+    *("precision=fp32", f"{A}.actor.optim.lr=1e-3", "minigrid.reward.weights.wasted=0.3"),
     *("data.train_batch_size=4", f"{A}.rollout.n=4", "minigrid.prompt.instructions=Play.", "minigrid.rows.val=2"),
     *("minigrid.levels=[GoToObjS4,GoToObj]", "minigrid.episode.max_turns=6", "trainer.save_freq=1"),
     *("minigrid.env.outage_timeout=15", "trainer.v1.sampler.max_off_policy_threshold=3"),

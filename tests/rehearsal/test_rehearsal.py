@@ -12,14 +12,14 @@ from minigrid_agentloop.models.shards import read_weights
 from tests.support.commands import command, evaluate
 from tests.support.forking import stand_in_of
 from tests.support.runs import Run
-from tests.support.vllm import least_prefill, needs_vllm, vllm_eval
+from tests.support.vllm import TINY_REHEARSAL, least_prefill, needs_vllm, vllm_eval
 
 pytestmark = [pytest.mark.slow, needs_vllm]
 A = "actor_rollout_ref"
 GAP = "rollout_corr/log_ppl_abs_diff"
 CACHE_BLOCKS, VALIDATED, TURNS = 64, 16, 6
 # Large updates, so that weights which are a step behind differ by far more than the limit.
-EXACT = ["--rehearse", "precision=fp32", f"{A}.actor.optim.lr=3e-3", "minigrid.reward.weights.wasted=0.3"]
+EXACT = [*TINY_REHEARSAL, "precision=fp32", f"{A}.actor.optim.lr=3e-3", "minigrid.reward.weights.wasted=0.3"]
 SHORT_PROMPT = "minigrid.prompt.instructions=Play."
 DROP_THE_FOURTH_SYNC = """
 from verl.workers.rollout.vllm_rollout import ServerAdapter
@@ -162,7 +162,7 @@ def test_a_smoke_test_in_the_recipes_own_bf16_reports_and_leaves_nothing(tmp_pat
     monkeypatch.setattr(smoke, "MAIN_PPO", [stand_in_of([quick_start]), *smoke.MAIN_PPO[1:]])
     overrides = ["recipe=l40s", f"minigrid.out_dir={tmp_path}/run", "trainer.total_training_steps=40", SHORT_PROMPT]
     overrides += ["data.train_batch_size=2", "actor_rollout_ref.rollout.n=4"]
-    assert command("doctor", "--smoke", "--rehearse", quick_start, *overrides) == 0
+    assert command("doctor", "--smoke", *TINY_REHEARSAL, quick_start, *overrides) == 0
     said = capsys.readouterr().out
     assert 1 < float(re.search(r"peak +(\S+) GiB on the host", said)[1]) < 20
     gaps = re.search(r"gap +(\S+), then (\S+); the limit is 0.1", said).groups()

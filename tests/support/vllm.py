@@ -13,6 +13,7 @@ from minigrid_agentloop.storage.run_folder import read_run
 from tests.support.forking import stand_in_of
 from tests.support.runs import Run
 
+TINY_REHEARSAL = ("--rehearse", "minigrid.tiny.architecture=qwen3")  # whichever models the hub has
 needs_vllm = pytest.mark.skipif(not find_spec("minigrid_vllm_on_cpu"), reason="run: bash launch/test.sh --rehearse")
 
 

@@ -18,7 +18,13 @@ from minigrid_agentloop.errors import ConfigError, MinigridError
 from minigrid_agentloop.launcher.checks import machine
 from minigrid_agentloop.launcher.checks.cluster import check_cluster
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
-from minigrid_agentloop.launcher.checks.model_files import ModelFacts, inspect_model
+from minigrid_agentloop.launcher.checks.model_files import (
+    ModelFacts,
+    check_vllm_runs_on_a_cpu,
+    inspect_model,
+    is_shrunk,
+    model_name,
+)
 from minigrid_agentloop.launcher.ray import check_ray, is_local
 from minigrid_agentloop.launcher.tasks import check_own_task_files
 from minigrid_agentloop.launcher.tracking import check_wandb_login, uses_wandb
@@ -40,7 +46,7 @@ class Findings:
 
 def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
     """Run the checks, quickest first, and stop at the first that fails. `check_packages` comes before them."""
-    settings, tiny = config.settings, config.get(MODEL) == TINY
+    settings, tiny = config.settings, config.get(MODEL) == TINY and not is_shrunk(config)
     report("batches", check_consistency(config))
     report("ray", check_ray(config))
     for finding in check_own_task_files(config):
@@ -56,8 +62,10 @@ def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
     samples = asyncio.run(_examine_server(url(), settings, rules, per_level, at_once, report))
 
     model = _tiny_model(samples, settings) if tiny else inspect_model(config, config.get(MODEL))
+    if config.rehearsing and not tiny:
+        check_vllm_runs_on_a_cpu(model.architecture)
     prompt_format = PromptFormat(settings, model.tokenizer)
-    report("model", f"{config.get(MODEL)}; its chat template can be joined turn by turn")
+    report("model", f"{model_name(config)}; its chat template can be joined turn by turn")
     if prompt_format.tools:
         report("tools", f"{len(prompt_format.tools)}, read by {asyncio.run(check_tool_parser(prompt_format))}")
     report("tokens", _check_budgets(prompt_format, model, samples, settings.memory))

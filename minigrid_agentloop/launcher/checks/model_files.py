@@ -1,15 +1,15 @@
 """Finding a model's files, and reading what the checks need from them."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from minigrid_agentloop.config.compose import ATTENTION, MODEL, Config
+from minigrid_agentloop.config.compose import ATTENTION, MODEL, TINY, Config
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.models.shape import ModelShape
+from minigrid_agentloop.models.shrinking import EXPERT_COUNTS, shrink
 
-_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "*.safetensors"]
-_OTHER_FORMATS = ["*/*", "consolidated*"]
+TOKENIZER_FROM = "actor_rollout_ref.model.tokenizer_path"
+ARCHITECTURE_FROM = "actor_rollout_ref.model.hf_config_path"
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class ModelFacts:
     tokenizer: Any
     max_positions: int | None = None
     shape: ModelShape | None = None
+    architecture: Any = None  # its config, as transformers reads it
 
     @property
     def weight_bytes(self) -> int:
@@ -32,11 +33,15 @@ def inspect_model(config: Config, name: str) -> ModelFacts:
 
     model, has_pictures = config.tree.actor_rollout_ref.model, config.settings.env.has_pictures
     trusted = model.trust_remote_code
+    if is_shrunk(config):
+        name = model.hf_config_path
     try:
         tokenizer = load_tokenizer(model.tokenizer_path or name, has_pictures, trusted, model.custom_chat_template)
         architecture = AutoConfig.from_pretrained(model.hf_config_path or name, trust_remote_code=trusted)
     except Exception as error:  # the hub's and the loaders' errors share no base
         raise ConfigError(f"Cannot load the model {name}: {one_line(error)} Check {MODEL}.") from None
+    if is_shrunk(config):
+        architecture = shrink(architecture, config.settings.tiny)
     if has_pictures:
         check_trains_on_pictures(architecture.model_type)
     packs_without_flash = model.use_remove_padding and config.get(ATTENTION) != "flash_attention_2"
@@ -46,19 +51,37 @@ def inspect_model(config: Config, name: str) -> ModelFacts:
             "actor_rollout_ref.model.use_remove_padding=false."
         )
     positions = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    return ModelFacts(tokenizer, positions, ModelShape.of(architecture))
+    return ModelFacts(tokenizer, positions, ModelShape.of(architecture), architecture)
 
 
-def download_model(name: str) -> Path:
-    """Download once, here, with a progress bar, rather than in several of Ray's processes at once."""
-    from huggingface_hub import snapshot_download
+def is_shrunk(config: Config) -> bool:
+    """Whether the tiny model is to have a real model's architecture and tokenizer, as in a rehearsal of a large one."""
+    return config.get(MODEL) == TINY and bool(config.get(ARCHITECTURE_FROM))
 
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=_OTHER_FORMATS))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
-    except Exception as error:
-        raise ConfigError(f"Cannot download the model {name}: {one_line(error)}") from None
-    return folder
+
+def model_name(config: Config) -> str:
+    if is_shrunk(config):
+        return f"{config.get(ARCHITECTURE_FROM).rstrip('/')}-shrunk"
+    return config.get(MODEL)
+
+
+def model_values(config: Config, folder: str) -> dict[str, Any]:
+    """What tells verl to take the model from this folder. A shrunk model's holds its config and tokenizer too."""
+    if is_shrunk(config):
+        return {MODEL: folder, ARCHITECTURE_FROM: None, TOKENIZER_FROM: None}
+    return {MODEL: folder}
+
+
+def check_vllm_runs_on_a_cpu(architecture: Any) -> None:
+    text = architecture.get_text_config()
+    layer_types = getattr(text, "layer_types", None)
+    if any(getattr(text, key, None) for key in EXPERT_COUNTS):
+        lacking = "a mixture of experts"
+    elif set(layer_types or ()) - {"full_attention"} or (not layer_types and getattr(text, "sliding_window", None)):
+        lacking = "attention other than the plain causal kind"
+    else:
+        return
+    raise ConfigError(
+        f"vLLM on a CPU cannot run {lacking}, which this model has. To rehearse everything but the model, "
+        "add minigrid.tiny.architecture=qwen3, or with pictures qwen3_vl."
+    )
