@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from minigrid_agentloop.episode.record import read_episodes
-from minigrid_agentloop.episode.types import Episode, Move, Reply, Rewrite, StopReason, Task, Turn
+from minigrid_agentloop.episode.types import Episode, Move, Observation, Reply, Rewrite, StopReason, Task, Turn
 from minigrid_agentloop.errors import MinigridError
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ __all__ = [
     "Episode",
     "MinigridError",
     "Move",
+    "Observation",
     "Reply",
     "Rewrite",
     "StopReason",

@@ -55,6 +55,8 @@ prompt:
   template_kwargs: {}
   action_pattern: null
   example_actions: []
+  observation: null
+  parser: null
 
 context:
   max_tokens: 4096

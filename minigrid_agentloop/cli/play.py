@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from argparse import Namespace
-from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -39,8 +38,10 @@ _QUIT = "You quit."
 class Viewer:
     """A policy that shows each prompt, and then asks another policy or, without one, the keyboard."""
 
-    def __init__(self, policy: Policy | None, types_calls: bool = False) -> None:
-        self._policy, self._types_calls = policy, types_calls
+    def __init__(self, policy: Policy | None, types_calls: bool = False, has_keys: bool = True) -> None:
+        self._policy = policy
+        self._types_calls = types_calls
+        self._keys = _KEYS if has_keys else {}
         self._console = Console(highlight=False)
         self.screens: list[Screen] = []
         self.mission = ""
@@ -55,7 +56,7 @@ class Viewer:
             self.show_reply(reply)
             return reply
         line = _read_line("> ")
-        typed = _KEYS.get(line, line)
+        typed = self._keys.get(line, line)
         self.screens[-1].reply = f"> {typed}"
         is_command = self._types_calls and not prompt.rewrite_budget and "{" not in typed
         return Reply(write_call(call_for(typed)) if is_command else typed)
@@ -95,17 +96,21 @@ def run(options: Namespace) -> None:
 async def _play(url: str, settings: Settings, config: Config) -> Viewer:
     task = Task(settings.levels[0], FIRST_SEED["val"] if settings.play.seed is None else settings.play.seed)
     by_policy = names_a_policy(config, settings)
-    extras = [FRAME, *[ADVICE] * (by_policy and settings.eval.policy == "bot")]
+    extras = [FRAME]
+    if by_policy and settings.eval.policy == "bot":
+        extras.append(ADVICE)
     async with EnvServer(url, settings.env) as server, AsyncExitStack() as stack:
-        player, policy, rules = Player("you", "person"), None, Rules.from_settings(settings)
+        player = Player("you", "person")
+        policy = None
+        rules = Rules.from_settings(settings)
         if by_policy:
             player = choose_player(settings, config)
             policy, rules = await stack.enter_async_context(open_policy(player, settings, say))
-        elif settings.env.actions == "skills":
+        elif settings.env.actions == "skills" or settings.prompt.parser:
             say("Type a reply as the model would, or q to quit.\n")
         else:
             say(f"Type a reply as the model would, or one of: {', '.join(map(' = '.join, _KEYS.items()))}, q = quit.\n")
-        viewer = Viewer(policy, types_calls=settings.prompt.format == "tool")
+        viewer = Viewer(policy, types_calls=settings.prompt.format == "tool", has_keys=not settings.prompt.parser)
         notebook = copy_for(task, notebooks_for(player, settings))
         env = stack.enter_context(server.environment(*extras))
         episode = await play(task, env, viewer, rules.with_limits(timeout=None), notebook)
@@ -118,7 +123,7 @@ async def _play(url: str, settings: Settings, config: Config) -> Viewer:
 async def _replay(url: str, settings: Settings, episode: Episode) -> Viewer:
     async with EnvServer(url, settings.env) as server:
         drawn = await frames_of(server, episode)
-    frames: Sequence[Frame | None] = [None] * (len(exchanges(episode)) + 1) if drawn is None else drawn
+    frames: Sequence[Frame | None] = drawn or [None] * (len(exchanges(episode)) + 1)
     viewer = Viewer(None)
     viewer.mission = episode.mission
     say(f"{one_line(episode.task.level)}, seed {episode.task.seed}. Mission: {one_line(episode.mission)}\n")
@@ -134,18 +139,17 @@ def _read_logged(config: Config, settings: Settings) -> tuple[Episode, Settings]
     """The last logged episode that fits the given level and seed, with the settings that it was played under."""
     path = find_log(str(settings.play.log), "minigrid.play.log")
     levels = settings.levels if config.was_given("minigrid.levels") else None
-    fitting = deque(
-        (
-            episode
-            for _, episode in read_log(path)
-            if settings.play.seed in (None, episode.task.seed) and (levels is None or episode.task.level in levels)
-        ),
-        maxlen=1,
-    )
-    if not fitting:
+    last = None
+    for _, episode in read_log(path):
+        if settings.play.seed in (None, episode.task.seed) and (levels is None or episode.task.level in levels):
+            last = episode
+    if last is None:
         raise ConfigError(f"{path} holds no episode of that level and seed.")
     run = read_run(path.parent)
-    return fitting[0], settings_from(config, run, say) if run else settings
+    if not run:
+        return last, settings
+    run["minigrid"]["prompt"] |= {"observation": None, "parser": None}  # a replay shows the logged text and moves
+    return last, settings_from(config, run, say)
 
 
 def _read_line(prompt: str) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, StrictBool, ValidationError
+from pydantic import BaseModel, Field, StrictBool, TypeAdapter, ValidationError
 
 from minigrid_agentloop.config.settings import EnvSettings
 from minigrid_agentloop.episode.pictures import blanked, from_base64
+from minigrid_agentloop.episode.record import Info
 from minigrid_agentloop.episode.types import Observation, Task
 from minigrid_agentloop.errors import ConfigError, EpisodeError, one_line, suggest
 
@@ -26,6 +27,9 @@ class _Answer(BaseModel):
     reward: Annotated[float, Field(strict=True, ge=-MAX_REWARD, le=MAX_REWARD)] | StrictBool | None = None
     done: StrictBool
     metadata: Any = None
+
+
+_THINGS = TypeAdapter(list[tuple[int, int, str]])
 
 
 class _Skills(BaseModel):
@@ -132,6 +136,8 @@ class Dialect:
             steps=steps,
             fields=fields,
             picture=self._picture_of(answer),
+            info=_info_of(fields),
+            things=_things_of(fields),
         )
 
     def follows(self, seen: Observation, before: Observation | None, request: dict[str, Any]) -> bool:
@@ -169,6 +175,20 @@ class Dialect:
         if texts == {"messages": ""}:  # TextArena's opening is in `prompt`, before there is any message
             return _as_text(fields.get("prompt") or "")
         return "".join(texts.values())
+
+
+def _info_of(fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return vars(Info.model_validate(fields.get("info")))
+    except ValidationError:
+        return {}  # another game may mean anything by that name
+
+
+def _things_of(fields: dict[str, Any]) -> dict[tuple[int, int], str]:
+    try:
+        return {(ahead, right): name for ahead, right, name in _THINGS.validate_python(fields.get("things") or [])}
+    except ValidationError:
+        return {}
 
 
 def _string(fields: dict[str, Any], name: str) -> str | None:

@@ -33,10 +33,10 @@ class RemoteEnvironment:
     def last_seen(self) -> Observation:
         return self._history[-1][2]
 
-    async def reset(self, task: Task, variant: int = 0) -> Observation:
+    async def reset(self, task: Task, variant: int = 0, *extras: str) -> Observation:
         self._history.clear()
         self._dialect = await self._wake()
-        return await self._call("reset", self._dialect.reset(task, variant, self._extras))
+        return await self._call("reset", self._dialect.reset(task, variant, self._extras + extras))
 
     async def step(self, command: str) -> Observation:
         earlier_text = self.last_seen.text

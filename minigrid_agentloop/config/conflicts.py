@@ -1,6 +1,5 @@
-"""Settings that cannot go together. Each table maps what a feature needs, and why, to whether that is unmet."""
+"""Settings that cannot go together."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -8,38 +7,40 @@ if TYPE_CHECKING:
 
 
 def refuse_conflicts(settings: "Settings") -> None:
-    env, prompt, attempts = settings.env, settings.prompt, settings.attempts
-    of_skills = {
-        "prompt.max_actions=1, since the legal skills change with each": prompt.max_actions > 1,
-        "prompt.action_pattern=null, since they have their own parser": prompt.action_pattern,
-        "episode.on_unreadable=tell, since going forward is no skill": settings.episode.on_unreadable != "tell",
-        "env.text_style=null, since they have their own wording": env.text_style,
-        "env.view=text or text+image, since the text lists them": "text" not in env.view,
-        "env.whole_map=false, since they reach only what has been seen": env.whole_map,
-    }
-    of_constrained_choice = {
-        "prompt.format=action or tool, since a thought is free text": prompt.format == "thought",
-        "prompt.thinking=false, since a thought is free text": prompt.thinking,
-        "prompt.max_actions=1, since it chooses one action": prompt.max_actions > 1,
-        "prompt.action_pattern=null, since a pattern lists no actions": prompt.action_pattern,
-        "eval.policy=hf or vllm, since an endpoint takes no token ids": settings.eval.policy == "openai",
-    }
-    of_tools = {
-        "prompt.max_actions=1, since each call gets an observation of its own": prompt.max_actions > 1,
-        "prompt.action_pattern=null, since the tools are MiniGrid's actions": prompt.action_pattern,
-    }
-    of_the_whole_map = {"env.text_style=null, since BALROG has no words for what is behind": env.text_style == "balrog"}
-    of_a_split_by_mission = {
-        "attempts.new_layout=false, since a new layout has a new mission": attempts.count > 1 and attempts.new_layout
-    }
-    features: list[tuple[str, object, Mapping[str, object]]] = [
-        ("skills need", env.actions == "skills", of_skills),
-        ("prompt.constrained needs", prompt.constrained, of_constrained_choice),
-        ("prompt.format=tool needs", prompt.format == "tool", of_tools),
-        ("env.whole_map needs", env.whole_map, of_the_whole_map),
-        ("missions.held_out needs", settings.missions.held_out, of_a_split_by_mission),
-    ]
-    for feature, is_on, needs in features:
-        for need, is_unmet in needs.items():
-            if is_on and is_unmet:
-                raise ValueError(f"{feature} minigrid.{need}.")
+    env = settings.env
+    prompt = settings.prompt
+    if env.actions == "skills":
+        who = "skills need"
+        _require(prompt.max_actions == 1, who, "prompt.max_actions=1, since the legal skills change with each")
+        _require(not prompt.action_pattern, who, "prompt.action_pattern=null, since they have their own parser")
+        tells = settings.episode.on_unreadable == "tell"
+        _require(tells, who, "episode.on_unreadable=tell, since going forward is no skill")
+        _require(not env.text_style, who, "env.text_style=null, since they have their own wording")
+        _require("text" in env.view, who, "env.view=text or text+image, since the text lists them")
+        _require(not env.whole_map, who, "env.whole_map=false, since they reach only what has been seen")
+    if prompt.constrained:
+        who = "prompt.constrained needs"
+        _require(prompt.format != "thought", who, "prompt.format=action or tool, since a thought is free text")
+        _require(not prompt.thinking, who, "prompt.thinking=false, since a thought is free text")
+        _require(prompt.max_actions == 1, who, "prompt.max_actions=1, since it chooses one action")
+        _require(not prompt.action_pattern, who, "prompt.action_pattern=null, since a pattern lists no actions")
+        _require(not prompt.parser, who, "prompt.parser=null, since a parser lists no replies")
+        _require(settings.eval.policy != "openai", who, "eval.policy=hf or vllm, since an endpoint takes no token ids")
+    if prompt.format == "tool":
+        who = "prompt.format=tool needs"
+        _require(prompt.max_actions == 1, who, "prompt.max_actions=1, since each call gets an observation of its own")
+        _require(not prompt.action_pattern, who, "prompt.action_pattern=null, since the tools are MiniGrid's actions")
+        _require(not prompt.parser, who, "prompt.parser=null, since the model's own tool parser reads a call")
+    if env.whole_map:
+        who = "env.whole_map needs"
+        _require(env.text_style != "balrog", who, "env.text_style=null, since BALROG has no words for what is behind")
+    if settings.missions.held_out and settings.attempts.count > 1:
+        who = "missions.held_out needs"
+        _require(
+            not settings.attempts.new_layout, who, "attempts.new_layout=false, since a new layout has a new mission"
+        )
+
+
+def _require(is_met: bool, who: str, need: str) -> None:
+    if not is_met:
+        raise ValueError(f"{who} minigrid.{need}.")

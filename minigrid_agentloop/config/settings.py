@@ -22,6 +22,7 @@ from minigrid_agentloop.config.dotted_keys import flatten, nest
 from minigrid_agentloop.errors import ConfigError
 
 MAX_TASKS = 1_000_000
+MAX_ACTIONS = 64
 Share = Annotated[float, Field(ge=0, le=1)]
 TaskCount = Annotated[int, Field(ge=1, le=MAX_TASKS)]
 Names = Annotated[list[str], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
@@ -118,8 +119,8 @@ class PromptSettings(Section):
 
     format: Annotated[Literal["action", "thought", "tool"], _WORDING | Role.FROM_DEMOS] = "action"
     """`action` asks for the action alone, `thought` for a `Thought:` line before it, and `tool` for a tool call."""
-    max_actions: Annotated[int, Field(ge=1, le=64), _WORDING | Role.FROM_DEMOS] = 1
-    """The most actions in one reply."""
+    max_actions: Annotated[int, Field(ge=1, le=MAX_ACTIONS), _WORDING | Role.FROM_DEMOS] = 1
+    """The most actions in one reply. With a `parser`, the default of 1 plays all the moves that it gives, up to 64."""
     constrained: Annotated[bool, _RULE | Role.PAIRED_FOR_MODELS | Role.OUR_TRAINER] = False
     """Limit sampling to the legal actions, and log their probabilities."""
     max_reply_tokens: Annotated[PositiveInt | None, _WORDING] = None
@@ -134,8 +135,12 @@ class PromptSettings(Section):
     """Further arguments of the chat template."""
     action_pattern: Annotated[re.Pattern[str] | None, _WORDING] = None
     """For another game: a regular expression whose match, as written or else in lower case, is the action."""
-    example_actions: Annotated[list[str], _WORDING] = []
-    """For another game: actions that the checks and the tiny model may try."""
+    example_actions: Annotated[list[str], _WORDING | Role.FROM_DEMOS] = []
+    """For another game or a `parser`: replies that the checks, random play and the tiny model may try."""
+    observation: Annotated[str | None, _WORDING | Role.FROM_DEMOS | Role.CODE | Role.VERBATIM] = None
+    """`FILE:NAME` of a function from an `Observation` to the text that the model reads."""
+    parser: Annotated[str | None, _WORDING | Role.FROM_DEMOS | Role.CODE | Role.VERBATIM] = None
+    """`FILE:NAME` of a function from a reply's text to a list of commands. An empty list is an invalid action."""
 
     @property
     def reply_budget(self) -> int:

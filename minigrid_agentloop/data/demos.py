@@ -109,12 +109,13 @@ def _thought_in(reply: str) -> str:
 
 
 def _reworded(turn: Turn, prompt_format: PromptFormat) -> Reply:
-    settings, reply = prompt_format.settings, turn.reply
+    settings = prompt_format.settings
+    reply = turn.reply
     thought = _thought_in(reply.text)
     lacks_thought = settings.format == "thought" and not thought
-    if not turn.readable or reply.cut_off or lacks_thought or len(turn.moves) > settings.max_actions:
+    if not turn.readable or reply.cut_off or lacks_thought or len(turn.moves) > prompt_format.actions.max_actions:
         return Reply(reply.text, reply.cut_off, trained=False)
     if settings.thinking and (not prompt_format.tools or prompt_format.call_in(reply)):
         return Reply(reply.text, trained=reply.trained)
     commands = [move.command for move in turn.moves]
-    return Reply(prompt_format.write_reply(commands, thought), trained=reply.trained)
+    return Reply(prompt_format.actions.rewrite(reply, commands, thought), trained=reply.trained)

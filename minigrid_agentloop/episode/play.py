@@ -63,14 +63,17 @@ class Rules:
 
 async def play(task: Task, env: Environment, policy: Policy, rules: Rules, notebook: str = "") -> Episode:
     """Play `task` to its end, and return the last attempt. One that cannot be finished is an error, with no reward."""
-    player = _Player(env, policy, rules)
-    episode = Episode(task, notebook=("" if rules.memory.blank else notebook) if rules.has_notebook else None)
+    dialogue = _Dialogue(env, policy, rules)
+    episode = Episode(task)
+    if rules.has_notebook:
+        episode.notebook = "" if rules.memory.blank else notebook
+    extras = ["things"] if rules.prompt_format.settings.observation else []
     while True:
         try:
-            first = await env.reset(task, episode.variant)
+            first = await env.reset(task, episode.variant, *extras)
             # The clock starts after the reset, so that queueing for a full server does not count.
             async with asyncio.timeout(rules.limits.timeout):
-                is_last = await player.attempt(episode, first)
+                is_last = await dialogue.attempt(episode, first)
         except TimeoutError:
             return _failed(episode, f"The episode took over {rules.limits.timeout:g} s (minigrid.episode.timeout).")
         except EpisodeError as error:
@@ -94,11 +97,13 @@ def _next_attempt(last: Episode, rules: Rules) -> Episode:
     )
 
 
-class _Player:
+class _Dialogue:
     """The conversation of one episode, over all its attempts."""
 
     def __init__(self, env: Environment, policy: Policy, rules: Rules) -> None:
-        self._env, self._policy, self._rules = env, policy, rules
+        self._env = env
+        self._policy = policy
+        self._rules = rules
         self._context = Context(rules.prompt_format)
         self._replies = 0
 
@@ -106,7 +111,9 @@ class _Player:
         """Fill in the episode. Return whether it was the last attempt."""
         if first.done:
             raise EpisodeError("The server says that the episode is over before its first step.")
-        rules, episode.mission, episode.layout = self._rules, first.mission, first.layout_hash
+        rules = self._rules
+        episode.mission = first.mission
+        episode.layout = first.layout_hash
         self._context.begin(episode)
         episode.stop_reason, last_seen = await self._take_turns(episode, first)
         await self._env.confirm()
@@ -120,17 +127,23 @@ class _Player:
         return is_last
 
     async def _take_turns(self, episode: Episode, seen: Observation) -> tuple[StopReason, Observation]:
-        rules, notice = self._rules, attempt_notice(episode)
-        for _ in range(rules.max_turns(episode.task, seen)):
-            text = f"{notice}\n{seen.text}".strip()
-            reply = await self._ask(text, seen, episode.task)
+        rules = self._rules
+        task = episode.task
+        notice = attempt_notice(episode)
+        view = rules.prompt_format.describe(seen, task)
+        for _ in range(rules.max_turns(task, seen)):
+            before = seen
+            text = f"{notice}\n{view}".strip()
+            reply = await self._ask(text, before, task)
             self._context.add_reply(reply)
-            commands = rules.prompt_format.parse(reply, seen.legal_actions)
-            told, (to_play, notice) = notice, _decide(commands, reply, rules)
-            state, picture = seen.state_hash, seen.picture
-            moves, seen = await _make_moves(to_play, seen, self._env)
-            episode.turns.append(Turn(text, reply, bool(commands), moves, state, told, picture))
-            episode.final_observation = seen.text
+            commands = rules.prompt_format.parse(reply, before.legal_actions, task)
+            to_play, next_notice = _decide(commands, reply, rules)
+            moves, seen = await _make_moves(to_play, before, self._env)
+            turn = Turn(text, reply, bool(commands), moves, before.state_hash, notice, before.picture, info=before.info)
+            episode.turns.append(turn)
+            notice = next_notice
+            view = rules.prompt_format.describe(seen, task)
+            episode.final_observation = view
             if seen.done:
                 if seen.reward > rules.limits.success_above:
                     return StopReason.SUCCESS, seen
@@ -138,8 +151,10 @@ class _Player:
         return StopReason.TURN_LIMIT, seen
 
     async def _rewrite(self, episode: Episode, seen: Observation, trained: bool) -> None:
-        memory, prompt_format = self._rules.memory, self._rules.prompt_format
-        request, budget = rewrite_request(episode, memory), memory.max_tokens + prompt_format.settings.thinking_budget
+        memory = self._rules.memory
+        prompt_format = self._rules.prompt_format
+        request = rewrite_request(episode, memory)
+        budget = memory.max_tokens + prompt_format.settings.thinking_budget
         reply = replace(await self._ask(request, seen, episode.task, budget), trained=trained)
         self._context.add_reply(reply)
         notebook = episode.notebook or ""
@@ -167,21 +182,27 @@ class _Player:
 def _decide(commands: list[str], reply: Reply, rules: Rules) -> tuple[list[str], str]:
     """Return the commands to play, and what to tell the model where they are not what it asked for."""
     prompt_format = rules.prompt_format
+    if not commands and rules.limits.on_unreadable == "forward":
+        return [FORWARD], prompt_format.invalid_action_notice(reply, FORWARD)
     if not commands:
-        fallback = FORWARD if rules.limits.on_unreadable == "forward" else None
-        return [fallback] if fallback else [], prompt_format.invalid_action_notice(reply, fallback)
-    limit = prompt_format.settings.max_actions
-    return commands[:limit], prompt_format.surplus_notice() if len(commands) > limit else ""
+        return [], prompt_format.invalid_action_notice(reply, None)
+    limit = prompt_format.actions.max_actions
+    if len(commands) > limit:
+        return commands[:limit], prompt_format.surplus_notice()
+    return commands, ""
 
 
 async def _make_moves(commands: list[str], seen: Observation, env: Environment) -> tuple[tuple[Move, ...], Observation]:
     moves = []
     for command in commands:
-        before, seen = seen, await env.step(command)
-        unchanged = (seen.state_hash or (seen.text, seen.picture)) == (
-            before.state_hash or (before.text, before.picture)
-        )
+        before = _state_of(seen)
+        seen = await env.step(command)
+        unchanged = _state_of(seen) == before
         moves.append(Move(command, seen.reward, wasted=unchanged and seen.reward <= 0, steps=seen.steps))
         if seen.done:
             break
     return tuple(moves), seen
+
+
+def _state_of(seen: Observation) -> object:
+    return seen.state_hash or (seen.text, seen.picture)

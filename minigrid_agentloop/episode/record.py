@@ -44,6 +44,8 @@ def _turn_fields(turn: Turn) -> dict[str, Any]:
         "reward": turn.reward,
         "moves": [_move_fields(move) for move in turn.moves],
     }
+    if turn.info:
+        fields["info"] = dict(turn.info)
     if turn.reply.probabilities:
         fields["probabilities"] = {action: round(share, 4) for action, share in turn.reply.probabilities.items()}
     return fields
@@ -84,6 +86,14 @@ class _Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
+class Info(_Fields):
+    """`Turn.info` as it comes from JSON, which has no tuples."""
+
+    position: Annotated[tuple[int, int], Strict(False)]
+    direction: int
+    carrying: str | None
+
+
 class _Move(_Fields):
     command: str
     reward: float
@@ -108,11 +118,19 @@ class _Turn(_Exchange):
     state: str | None = None
     notice: str = ""
     reward: float = 0.0
+    info: Info | None = None
 
     def to_turn(self) -> Turn:
-        moves = tuple(Move(move.command, move.reward, move.wasted, move.steps) for move in self.moves)
-        readable = self.action is not None
-        return Turn(self.observation, self.to_reply(), readable, moves, self.state, self.notice, reward=self.reward)
+        return Turn(
+            self.observation,
+            self.to_reply(),
+            readable=self.action is not None,
+            moves=tuple(Move(**vars(move)) for move in self.moves),
+            state=self.state,
+            notice=self.notice,
+            reward=self.reward,
+            info=dict(self.info or {}),
+        )
 
 
 class _Rewrite(_Exchange):

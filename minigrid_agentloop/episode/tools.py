@@ -4,11 +4,10 @@ import json
 import re
 from typing import Any
 
-from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.answers import without_thoughts
 from minigrid_agentloop.episode.types import Call, Reply
 
-_MOVES = {
+MOVES = {
     "turn_left": "Turn left on the spot.",
     "turn_right": "Turn right on the spot.",
     "go_forward": "Move one cell forward.",
@@ -17,28 +16,29 @@ _MOVES = {
     "toggle": "Open or shut the door in front, or open a box.",
     "done": "Do nothing, or say that you have arrived.",
 }
-_SKILLS = {"explore": "Walk on until something new comes into view.", "drop": "Put what you carry out of the way."}
 _SKILLS_WITH_A_THING = {
     "go_to": "Stand facing a thing, or step onto a goal.",
     "pick_up": "Pick up a thing.",
     "open": "Open a door or a box.",
     "put_next_to": "Put what you carry beside a thing.",
 }
+SKILLS = {
+    "explore": "Walk on until something new comes into view.",
+    "drop": "Put what you carry out of the way.",
+    **_SKILLS_WITH_A_THING,
+}
 _THING = {"thing": {"type": "string", "description": "As it is listed, such as: red ball 2"}}
 _TAGGED = re.compile(r"<tool_call>([^<]*)</tool_call>")
 
 
-def declared_tools(settings: Settings) -> list[dict[str, Any]]:
+def declare(descriptions: dict[str, str]) -> list[dict[str, Any]]:
     """In the form that chat templates and OpenAI's API both take."""
-    if settings.prompt.format != "tool":
-        return []
     tools = []
-    for name, description in (_SKILLS | _SKILLS_WITH_A_THING if settings.env.actions == "skills" else _MOVES).items():
+    for name, description in descriptions.items():
         properties = _THING if name in _SKILLS_WITH_A_THING else {}
         parameters = {"type": "object", "properties": properties, "required": list(properties)}
-        tools.append(
-            {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-        )
+        function = {"name": name, "description": description, "parameters": parameters}
+        tools.append({"type": "function", "function": function})
     return tools
 
 
@@ -52,8 +52,9 @@ def call_for(command: str) -> Call:
 
 def command_of(call: Call) -> str | None:
     """None unless the tool is one of ours, and has just its own arguments."""
-    verb, arguments = call.name.replace("_", " "), _json_object(call.arguments)
-    if call.name in _MOVES | _SKILLS and arguments == {}:
+    verb = call.name.replace("_", " ")
+    arguments = _json_object(call.arguments)
+    if call.name in (*MOVES, "explore") and arguments == {}:
         return verb
     if call.name in _SKILLS_WITH_A_THING and arguments and arguments.keys() == _THING.keys():
         return f"{verb} {' '.join(str(arguments['thing']).lower().split())}"

@@ -20,7 +20,19 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """A server's answer to a reset or a step. Only `text`, `mission` and `picture` reach the model."""
+    """A server's answer to a reset or a step. `minigrid.prompt.observation` turns one into what the model reads.
+
+    Without that function the model reads `text`. Either way it is also given the mission and the picture.
+
+    Attributes:
+        text: The server's wording of the view, as `minigrid.env.view` and `text_style` choose it.
+        things: Each visible cell that is not empty, as `{(cells ahead, cells to the right): name}`, such as
+            `{(2, -1): "red ball", (3, 0): "locked blue door", (0, 1): "wall"}`. With `minigrid.env.whole_map` it has
+            all of them. The bundled server gives it when there is an observation function.
+        info: The agent's `position`, `direction` and `carrying`, as in `Turn.info`. The usual text hides the position.
+        legal_actions: With skills, those that may be chosen now.
+        fields: The server's whole answer, with `step_idx` and `level_name`, or another game's own fields.
+    """
 
     text: str
     mission: str = ""
@@ -35,6 +47,8 @@ class Observation:
     steps: int = 1  # that the last command took
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
     picture: bytes | None = None  # a PNG
+    info: Mapping[str, Any] = field(default_factory=dict)
+    things: Mapping[tuple[int, int], str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +112,12 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """What the policy read, what it said, and the moves that came of it."""
+    """What the policy read, what it said, and the moves that came of it.
+
+    `info` is what the server knows of the state in which the turn began, and the model is not shown it: `position`
+    as `(x, y)` from the top left, `direction` from 0 for east clockwise to 3 for north, and `carrying` as a name such
+    as `"red key"`, or None. It is empty where the server or an older log has none.
+    """
 
     observation: str
     reply: Reply
@@ -108,10 +127,11 @@ class Turn:
     notice: str = ""  # our own words, with which `observation` begins
     picture: bytes | None = field(default=None, repr=False, compare=False)  # a PNG, which is not logged
     reward: float = 0.0  # its share of the attempt's reward
+    info: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def view(self) -> str:
-        """What the server showed."""
+        """The observation without our notice."""
         return self.observation.removeprefix(self.notice.lstrip()).strip()
 
 
@@ -192,7 +212,8 @@ class Episode:
 class Environment(Protocol):
     """One episode's game. A fault is raised as an `EpisodeError`."""
 
-    async def reset(self, task: Task, variant: int) -> Observation: ...
+    async def reset(self, task: Task, variant: int, *extras: str) -> Observation:
+        """`extras` name optional fields that each observation should have, if the game has them."""
 
     async def step(self, command: str) -> Observation: ...
 

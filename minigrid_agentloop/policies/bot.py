@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from itertools import groupby
 
-from minigrid_agentloop.episode.actions import COMMANDS
+from minigrid_agentloop.episode.actions import COMMANDS, MOVES
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Episode, Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError
@@ -18,6 +18,9 @@ _STUMBLES = COMMANDS[:3]  # turns and steps: after an opened box, say, the bot c
 class BotPolicy:
     def __init__(self, prompt_format: PromptFormat) -> None:
         self._format = prompt_format
+        for command in prompt_format.actions.choices(legal_actions=()):
+            if command in MOVES:
+                prompt_format.write_reply([command])  # a parser that lacks a move is refused before any episode
 
     async def reply(self, prompt: Prompt) -> Reply:
         if prompt.rewrite_budget:
@@ -46,7 +49,8 @@ class BotTeacher:
 
     def join_turns(self, episode: Episode) -> Episode:
         """The bot gives one move at a time. Where a reply may hold several, join those made for one reason."""
-        turns, limit = [], self._format.settings.max_actions
+        turns = []
+        limit = self._format.settings.max_actions
         explained = zip(episode.turns, self._reasons, strict=False)
         for (trained, reason), pairs in groupby(explained, key=lambda pair: (pair[0].reply.trained, pair[1])):
             run = [turn for turn, _ in pairs]

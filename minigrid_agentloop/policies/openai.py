@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from minigrid_agentloop.config.address import Address, parse_address
 from minigrid_agentloop.config.masking import masked, masked_content
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.episode.tools import declared_tools, write_call
+from minigrid_agentloop.episode.action_spaces import action_space
+from minigrid_agentloop.episode.tools import write_call
 from minigrid_agentloop.episode.types import Call, Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError, MinigridError, RunError, one_line
 
@@ -51,7 +52,7 @@ class OpenAiPolicy:
         self._headers["authorization"] = f"Bearer {key}" if key else openai.omit
         # max_tokens comes first: an endpoint that does not want it says so, but its successor may be silently ignored.
         body = {"model": model, "max_tokens": reply_limit(settings), "temperature": options.temperature}
-        body["tools"] = declared_tools(settings) or None
+        body["tools"] = action_space(settings).tools or None
         self._body = {name: value for name, value in (body | options.request_args).items() if value is not None}
 
     async def __aenter__(self) -> Self:

@@ -11,12 +11,10 @@ from minigrid_agentloop.policies.sampling import prompt_seed
 
 class RandomPolicy:
     def __init__(self, prompt_format: PromptFormat, seed: int, commands: Sequence[str] = COMMANDS) -> None:
-        self._format = prompt_format
-        self._commands = prompt_format.settings.example_actions or commands
+        self._actions = prompt_format.actions
+        self._commands = commands
         self._seed = seed
 
     async def reply(self, prompt: Prompt) -> Reply:
-        settings, chance = self._format.settings, random.Random(prompt_seed(self._seed, prompt))
-        options = prompt.observation.legal_actions or self._commands
-        commands = chance.choices(options, k=chance.randint(1, settings.max_actions))
-        return Reply(self._format.write_reply(commands, thought="I will try this."))
+        chance = random.Random(prompt_seed(self._seed, prompt))
+        return Reply(self._actions.write_random(chance, prompt.observation.legal_actions, self._commands))

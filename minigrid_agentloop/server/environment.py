@@ -15,6 +15,7 @@ from minigrid_agentloop.server.game import Game, GridGame
 from minigrid_agentloop.server.levels import find_level
 from minigrid_agentloop.server.skills.game import SkillGame, check_level
 from minigrid_agentloop.server.text import describe
+from minigrid_agentloop.server.view import look_at_everything
 from minigrid_agentloop.server.xland.names import xland_level
 
 DEFAULT_LEVEL = "GoToRedBall"
@@ -42,6 +43,8 @@ class GridObservation(Observation):
     reason: str | None = Field(description="Why the bot advises it, from what the agent has seen")
     frame: dict[str, Any] | None = Field(description="The whole grid, if the reset asked for a frame")
     image: str | None = Field(description="A PNG in base64, if the reset asked for a view with one")
+    info: dict[str, Any] = Field(description="The agent's position, direction and what it is carrying")
+    things: list[tuple[int, int, str]] | None = Field(description="If asked for: cells ahead, cells right, and name")
 
 
 class GridEnvironment(Environment):
@@ -56,6 +59,7 @@ class GridEnvironment(Environment):
         self._episode_id: str | None = None
         self._display = Display(describe)
         self._with_frames = False
+        self._with_things = False
 
     def reset(
         self,
@@ -73,6 +77,7 @@ class GridEnvironment(Environment):
         view: str = "text",
         whole_map: bool = False,
         tile_size: int = 32,
+        things: bool = False,
     ) -> GridObservation:
         self._game = None  # a refused reset must not leave the last episode playable
         _check_whole_number("seed", seed, 0, 2**63 - 1)
@@ -99,6 +104,7 @@ class GridEnvironment(Environment):
         style = text_style or ("balrog" if self._level.startswith("BALROG") and not whole_map else "default")
         self._display = Display(_TEXT_STYLES[style], view, bool(whole_map), tile_size or 32)
         self._with_frames = bool(frame)
+        self._with_things = bool(things)
         self._variant = variant or 0
         game = self._start(seed, max_steps, bool(advice), actions == "skills", level_kwargs)
         if isinstance(game, GridGame):
@@ -177,9 +183,19 @@ class GridEnvironment(Environment):
             reason=reason,
             frame=game.frame() if self._with_frames else None,
             image=self._display.image(game.env) if isinstance(game, GridGame) else None,
+            info={"position": game.position(), "direction": game.view.direction, "carrying": game.view.carried},
+            things=self._things_of(game),
             reward=reward,
             done=terminated or truncated,
         )
+
+    def _things_of(self, game: Game) -> list[tuple[int, int, str]] | None:
+        if not self._with_things:
+            return None
+        view = game.view
+        if self._display.whole_map and isinstance(game, GridGame):
+            view = look_at_everything(game.env, view)
+        return [(ahead, right, name) for (ahead, right), name in view.things.items()]
 
     def _text_of(self, game: Game) -> str:
         if isinstance(game, SkillGame):

@@ -19,6 +19,8 @@ class Game(Protocol):
     def step(self, command: str) -> tuple[float, bool, bool]:
         """Return the reward, whether the game has ended, and whether its steps have run out."""
 
+    def position(self) -> tuple[int, int]: ...
+
     def state_hash(self) -> str: ...
 
     def layout_hash(self) -> str:
@@ -59,6 +61,9 @@ class GridGame:
         if toggles_a_thing:  # the one way for a thing to change in its place
             self._hashed_cells = []
         return float(reward), bool(terminated), bool(truncated)
+
+    def position(self) -> tuple[int, int]:
+        return pose_of(self.env)[:2]
 
     def layout_hash(self) -> str:
         return self._hashed_grid().hexdigest()

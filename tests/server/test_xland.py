@@ -134,6 +134,7 @@ async def test_over_the_wire_it_is_xminigrid_and_shows_no_rule(benchmark):
                         assert seen.mission == mission_of(params.ruleset.goal.tolist())
                         action, before = chance.choice([0, 0, 0, 1, 2, 3, 4, 5]), direct.state.grid
                         direct, seen = step(params, direct, action), await remote.step(ACTIONS[action])
+                        assert seen.info["position"] == tuple(direct.state.agent.position.tolist()[::-1])
                         assert (seen.reward, seen.done) == (float(direct.reward), bool(direct.last()))
                         rules_fired += action == 0 and bool((before != direct.state.grid).any())
                 endings.add(seen.truncated)

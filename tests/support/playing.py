@@ -36,7 +36,7 @@ class Slides:
     def __init__(self, texts, mission="see them all"):
         self.texts, self.mission, self.commands = texts, mission, []
 
-    async def reset(self, task, variant):
+    async def reset(self, task, variant, *extras):
         self.commands = []
         return Observation(self.texts[0], self.mission, max_steps=len(self.texts))
 

@@ -42,6 +42,10 @@ class XLandGame:
         reward = float(self._timestep.reward)
         return reward, reward > 0, self.steps >= self.max_steps
 
+    def position(self) -> tuple[int, int]:
+        row, column = self._timestep.state.agent.position.tolist()
+        return column, row
+
     def state_hash(self) -> str:
         return _hash(self._timestep.state.grid, self._timestep.state.agent, self._ruleset)
 
