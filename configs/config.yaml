@@ -1,7 +1,7 @@
 # The root of the tree. Later entries win, and the command line wins over all.
 defaults:
   - ppo_trainer # verl's own config
-  - minigrid: default
+  - minigrid: default # from minigrid_agentloop/config/settings.py
   - wiring
   - recipe: cpu
   - precision: null

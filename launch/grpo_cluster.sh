@@ -13,12 +13,15 @@ if [[ " $* " == *" recipe=cpu "* ]]; then extra=cpu; else extra=gpu; fi
 
 if [[ ! $address =~ ^https?:// ]]; then
   use_environment "$extra"
-  # These repeat the recipe, to keep the method in sight. If the two come to differ, these win and you are warned.
+  # From configs/recipe/node8.yaml and configs/wiring.yaml, main_ppo gets:
+  #   algorithm.adv_estimator=grpo
+  #   actor_rollout_ref.actor.strategy=fsdp2
+  #   actor_rollout_ref.model.lora_rank=0
+  # To change one, edit the recipe, or add the override below or on the command line.
   supervised "$PYTHON" -m verl.trainer.main_ppo --config-dir="$ROOT/configs" --config-name=config \
     recipe=node8 \
-    algorithm.adv_estimator=grpo \
-    actor_rollout_ref.actor.strategy=fsdp2 \
-    -- "ray_kwargs.ray_init.address='$address'" "$@"
+    "ray_kwargs.ray_init.address='$address'" \
+    "$@"
   exit
 fi
 

@@ -9,12 +9,13 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 use_environment cpu
 
-# These repeat the recipe, to keep the method in sight. If the two come to differ, these win and you are warned.
+# From configs/recipe/cpu.yaml and configs/wiring.yaml, main_ppo gets:
+#   algorithm.adv_estimator=grpo
+#   actor_rollout_ref.actor.strategy=fsdp2
+#   actor_rollout_ref.model.lora_rank=32
+#   actor_rollout_ref.model.lora_alpha=64
+#   actor_rollout_ref.model.target_modules=all-linear
+# To change one, edit the recipe, or add the override below or on the command line.
 supervised "$PYTHON" -m verl.trainer.main_ppo --config-dir="$ROOT/configs" --config-name=config \
   recipe=cpu \
-  algorithm.adv_estimator=grpo \
-  actor_rollout_ref.actor.strategy=fsdp2 \
-  actor_rollout_ref.model.lora_rank=32 \
-  actor_rollout_ref.model.lora_alpha=64 \
-  actor_rollout_ref.model.target_modules=all-linear \
-  -- "$@"
+  "$@"

@@ -7,6 +7,18 @@ from minigrid_agentloop.launcher.console import report, say, show_config, warn
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.launcher.train import MAIN_PPO, command_line, train
 
+# The command always shows the method, as a verl script does.
+_SHOWN = (
+    "algorithm.adv_estimator",
+    "actor_rollout_ref.actor.strategy",
+    "actor_rollout_ref.actor.fsdp_config.param_offload",
+    "actor_rollout_ref.actor.fsdp_config.optimizer_offload",
+    "actor_rollout_ref.model.lora_rank",
+    "actor_rollout_ref.model.lora_alpha",
+    "actor_rollout_ref.model.target_modules",
+    "actor_rollout_ref.rollout.name",
+)
+
 
 def run(options: Namespace) -> None:
     start(resolve(options.overrides, rehearsing=options.rehearse), MAIN_PPO, options.dry_run, options.cfg)
@@ -16,6 +28,7 @@ def start(config: Config, program: Sequence[str], dry_run: bool, cfg: str | None
     if cfg:
         show_config(config.resolved())
         return
+    config = config.spelling_out(_SHOWN)
     if dry_run:
         say(command_line(config, program))
         warn(

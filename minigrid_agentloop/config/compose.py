@@ -11,13 +11,14 @@ from typing import Any, Self
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.dotted_keys import flatten
-from minigrid_agentloop.config.mistakes import GROUPS, meant_key, refuse_mistakes
+from minigrid_agentloop.config.mistakes import GROUPS, explain_override, refuse_mistakes
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.config.verl_keys import defaults_for, with_verls_keys
 from minigrid_agentloop.errors import ConfigError, suggest
@@ -29,7 +30,11 @@ TINY = "tiny"
 MODEL = "actor_rollout_ref.model.path"
 ATTENTION = "actor_rollout_ref.model.override_config.attn_implementation"
 ENV_VARS = "ray_kwargs.ray_init.runtime_env.env_vars"
+_VERBATIM = {f"minigrid.{key}" for key in Settings.keys_with(Role.VERBATIM)}
 _VERBATIM_IN_VERL = ("url", "_dir", "_file", ".path", ".name")
+
+# configs/config.yaml names this node. A bare `main_ppo` has it too, since our verl entry point imports this module.
+ConfigStore.instance().store(group="minigrid", name="default", node=Settings().model_dump(mode="json"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Config:
     tree: DictConfig
     overrides: tuple[str, ...]
     recipe: str | None
-    given: frozenset[str]  # the keys that the user chose, singly or through an experiment, a game or a memory
+    given: frozenset[str]  # the keys that the user chose, singly or through any file but the recipe's and the model's
     typed: frozenset[str]  # those of them that stand on the command line
     began_as: str | None = None  # how the starting model was trained, if it is one of our exports
     rehearsing: bool = False
@@ -56,13 +61,29 @@ class Config:
         return OmegaConf.select(self.tree, key)
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        tree, overrides = deepcopy(self.tree), list(self.overrides)
+        if all(self.get(key) == value for key, value in values.items()):
+            return self
+        tree = deepcopy(self.tree)
+        overrides = list(self.overrides)
         with read_write(tree):
             for key, value in values.items():
                 if OmegaConf.select(tree, key) != value:
                     overrides.append(f"++{key}={_spell(value)}")
                     OmegaConf.update(tree, key, value, merge=False, force_add=True)
         return replace(self, tree=tree, overrides=tuple(overrides))
+
+    def without(self, key: str) -> Self:
+        tree = deepcopy(self.tree)
+        parent, _, name = key.rpartition(".")
+        with read_write(tree), open_dict(tree):
+            del OmegaConf.select(tree, parent)[name]
+        return replace(self, tree=tree, overrides=(*self.overrides, f"~{key}"))
+
+    def spelling_out(self, keys: Sequence[str]) -> Self:
+        """The same tree, with overrides that show the values of these keys."""
+        stated = set(map(key_of, self.overrides))
+        shown = [f"{key}={_spell(self.get(key))}" for key in keys if key not in stated]
+        return replace(self, overrides=(*shown, *self.overrides))
 
     def was_given(self, key: str) -> bool:
         return _is_under(key, self.given)
@@ -75,14 +96,17 @@ class Config:
 
 
 def load_config(overrides: Sequence[str] = (), directory: Path = CONFIG_DIR, name: str = CONFIG_NAME) -> Config:
+    """Add `model=tiny` if the model's path is `tiny`."""
     overrides = [_quote_verbatim(override) for override in overrides]
     for override in overrides:
         if "=" not in override and not override.startswith("~"):
             raise ConfigError(f"{override!r} is not an override. Write key=value, with no space around the sign.")
+    if "model" not in map(key_of, overrides) and _stated_model(overrides, directory, name) == TINY:
+        overrides.append(f"model={TINY}")
     config = _compose(overrides, directory, name)
-    if config.get("actor_rollout_ref.model.path") == TINY and not config.was_given("model"):
+    if config.get(MODEL) == TINY and not config.was_given("model"):
         config = _compose([*overrides, f"model={TINY}"], directory, name)
-    settings_of(config.tree)
+    _ = config.settings  # refuses a wrong setting
     return config
 
 
@@ -97,14 +121,39 @@ def settings_of(tree: DictConfig) -> Settings:
 
 def verl_config_dir() -> Path:
     verl = find_spec("verl")
-    return Path(verl.origin).parent / "trainer/config" if verl and verl.origin else CONFIG_DIR / "without_verl"
+    if verl and verl.origin:
+        return Path(verl.origin).parent / "trainer/config"
+    return CONFIG_DIR / "without_verl"
 
 
-def _resolve(node: DictConfig) -> Any:
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _stated_model(overrides: list[str], directory: Path, name: str) -> str | None:
+    """The model's path, where it can be read off without composing, which is slow."""
+    root = _stated_in(directory / f"{name}.yaml")
+    chosen = {}
+    for entry in root.get("defaults", ()):
+        if isinstance(entry, dict):
+            chosen |= entry
+    chosen |= {key_of(override): override.partition("=")[2] for override in overrides}
+    if MODEL in chosen or MODEL in root:
+        return (root | chosen)[MODEL]
+    for group in reversed(GROUPS):
+        stated = _stated_in(directory / group / f"{chosen.get(group)}.yaml")
+        if MODEL in stated or "defaults" in stated:
+            return stated.get(MODEL)
+    return None
+
+
+def _stated_in(file: Path) -> dict[str, Any]:
+    """A file's own values, by dotted key. If it cannot be read, Hydra will say why."""
     try:
-        return OmegaConf.to_container(node, resolve=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        content = yaml.load(file.read_bytes(), yaml.CSafeLoader)
+    except (OSError, yaml.YAMLError):
+        return {}
+    return dict(flatten(content)) if isinstance(content, dict) else {}
 
 
 def _compose(overrides: list[str], directory: Path, name: str) -> Config:
@@ -123,59 +172,46 @@ def _compose(overrides: list[str], directory: Path, name: str) -> Config:
                 f"There is no {group} {choice!r}; there are: {', '.join(options)}.{suggest(choice, options)}"
             ) from None
         except (HydraException, OmegaConfBaseException) as error:
-            raise ConfigError(_explain(error, known_keys())) from None
+            raise ConfigError(explain_override(error, known_keys)) from None
         except (yaml.YAMLError, UnicodeError) as error:
             raise ConfigError(_name_the_bad_file(error, overrides, directory)) from None
-        unresolved: Any = OmegaConf.to_container(tree)
-        del unresolved["hydra"]
-        refuse_mistakes(unresolved, known_keys)
-    choices, given = tree.hydra.runtime.choices, set(map(key_of, overrides))
-    for group in ("precision", "experiment", "game", "memory", "method"):
-        file = directory / group / f"{choices.get(group)}.yaml"
-        if file.exists():
-            given.update(key for key, _ in flatten(OmegaConf.to_container(OmegaConf.load(file))))
-    recipe = choices.get("recipe")
-    OmegaConf.set_struct(tree, False)
-    del tree["hydra"]
-    OmegaConf.set_struct(tree, True)
+        choices = dict(tree.hydra.runtime.choices)
+        with open_dict(tree):
+            del tree["hydra"]
+        refuse_mistakes(OmegaConf.to_container(tree), known_keys)
     OmegaConf.set_readonly(tree, True)
-    return Config(tree, tuple(overrides), recipe, frozenset(given), frozenset(map(key_of, overrides)))
+    typed = frozenset(map(key_of, overrides))
+    given = set(typed)
+    for group in set(GROUPS) - {"recipe", "model"}:
+        given.update(_stated_in(directory / group / f"{choices.get(group)}.yaml"))
+    return Config(tree, tuple(overrides), choices.get("recipe"), frozenset(given), typed)
 
 
 def _name_the_bad_file(error: Exception, overrides: list[str], directory: Path) -> str:
     """Hydra's errors do not always say which file it was reading."""
     chosen = [directory / f"{override.lstrip('+').replace('=', '/', 1)}.yaml" for override in overrides]
-    files = " or ".join(str(file) for file in chosen if file.parent.name in GROUPS) or f"A file in {directory}"
+    suspects = [str(file) for file in chosen if file.parent.name in GROUPS and file.parent.name != "model"]
+    files = " or ".join(suspects) or f"A file in {directory}"
     if isinstance(error, UnicodeError):
         return f"{files} is not UTF-8 text. Save it as UTF-8."
     return f"{files} is not valid YAML: {' '.join(str(error).split())}. Indent with spaces, and not with tabs."
 
 
-def _explain(error: Exception, keys: list[str]) -> str:
-    unknown = re.match(r"Could not override '(.+?)'", str(error))
-    if not unknown:
-        first_line = str(error).strip().partition("\n")[0]
-        return f"Cannot read the overrides: {first_line}. Spaces and commas need inner quotes: \"key='a, b'\"."
-    key = unknown[1]
-    meant = meant_key(key, keys)
-    if meant:
-        return f"There is no key {key}. Did you mean {meant}?"
-    return f"There is no key {key}.{suggest(key, [*keys, *GROUPS])} To add a new key, write +{key}=..."
+def _resolve(node: DictConfig) -> Any:
+    try:
+        return OmegaConf.to_container(node, resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
 def _is_under(key: str, parents: frozenset[str]) -> bool:
     return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
 
 
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
-
-
 def _quote_verbatim(override: str) -> str:
     """Take URLs, paths and lists of levels as typed. Hydra's grammar would need inner quotes for many of them."""
     key, _, value = override.partition("=")
-    ours = {f"minigrid.{name}" for name in Settings.keys_with(Role.VERBATIM)}
-    takes_text = key_of(key) in ours or key.endswith(_VERBATIM_IN_VERL)
+    takes_text = key_of(key) in _VERBATIM or key.endswith(_VERBATIM_IN_VERL)
     if takes_text and re.search(r"[^\w./:@+-]", value, re.ASCII) and not value.startswith(("'", '"', "[", "${")):
         return f"{key}={_spell(value)}"
     return override
@@ -183,13 +219,17 @@ def _quote_verbatim(override: str) -> str:
 
 def _spell(value: Any) -> str:
     """Write a value in Hydra's override grammar."""
-    if isinstance(value, list):
+    if value is None:
+        return "null"
+    if isinstance(value, list) or OmegaConf.is_list(value):
         return f"[{','.join(map(_spell, value))}]"
     if not isinstance(value, str):
-        return "null" if value is None else str(value)
+        return str(value)
     if "${" in value:
         raise ConfigError(f"{value} holds '${{', which the config would read as an interpolation. Use another name.")
     is_plain = re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII)
     if is_plain and value.lower() not in ("null", "true", "false", "inf", "nan"):
         return value
-    return "'" + re.sub(r"(\\*)('|$)", lambda match: match[1] * 2 + "\\" * len(match[2]) + match[2], value) + "'"
+    # A backslash is special only before a quote, and the closing one counts.
+    escaped = re.sub(r"(\\+)(?='|\Z)", r"\1\1", value).replace("'", r"\'")
+    return f"'{escaped}'"

@@ -1,4 +1,4 @@
-"""What Hydra accepts, although it would change nothing or would store a secret."""
+"""Overrides that Hydra refuses, and those that it accepts although they change nothing or would store a secret."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.errors import ConfigError, suggest
 
-GROUPS = ("recipe", "precision", "model", "game", "experiment", "memory", "method")
+GROUPS = ("recipe", "precision", "model", "game", "experiment", "memory", "method")  # a later one wins
 SECTIONS = {
     *("minigrid", "actor_rollout_ref", "algorithm", "critic", "custom_reward_function", "data", "distillation"),
     *("global_profiler", "model_engine", "ray_kwargs", "reward", "reward_model", "sandbox_fusion", "skip", "trainer"),
@@ -18,13 +18,26 @@ _SECRET_NAME = re.compile(r"(?:\A|_)(?:api_?key|key|token|secret|password|creden
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 
 
-def refuse_mistakes(unresolved: dict[str, Any], known_keys: Callable[[], list[str]]) -> None:
+def refuse_mistakes(unresolved: Any, known_keys: Callable[[], list[str]]) -> None:
     problems = [*_keys_that_nothing_reads(unresolved, known_keys), *_secrets(unresolved)]
     if problems:
         raise ConfigError("\n".join(problems))
 
 
-def meant_key(key: str, known: list[str]) -> str | None:
+def explain_override(error: Exception, known_keys: Callable[[], list[str]]) -> str:
+    unknown = re.match(r"Could not override '(.+?)'", str(error))
+    if not unknown:
+        first_line = str(error).strip().partition("\n")[0]
+        return f"Cannot read the overrides: {first_line}. Spaces and commas need inner quotes: \"key='a, b'\"."
+    key = unknown[1]
+    known = known_keys()
+    meant = _meant_key(key, known)
+    if meant:
+        return f"There is no key {key}. Did you mean {meant}?"
+    return f"There is no key {key}.{suggest(key, [*known, *GROUPS])} To add a new key, write +{key}=..."
+
+
+def _meant_key(key: str, known: list[str]) -> str | None:
     """The key of which this is the ending, ours before verl's."""
     endings = [each for each in known if each.endswith(f".{key}")]
     return min(endings, key=lambda each: (not each.startswith("minigrid."), each.count(".")), default=None)
@@ -42,7 +55,7 @@ def _keys_that_nothing_reads(tree: dict[str, Any], known_keys: Callable[[], list
             )
             continue
         key = next(flatten({name: tree[name]}))[0]
-        meant = meant_key(key, known_keys())
+        meant = _meant_key(key, known_keys())
         nearest = f" Did you mean {meant}?" if meant else suggest(name, SECTIONS, cutoff=0.75)
         if nearest or name in GROUPS:
             yield f"Nothing reads the key {key}.{nearest}"
@@ -52,11 +65,10 @@ def _secrets(tree: dict[str, Any]) -> Iterator[str]:
     """verl prints the resolved config, and the run stores it."""
     for key, value in flatten(tree):
         variables = _VARIABLE.findall(str(value))
-        from_the_environment = variables and (
-            key.startswith(_SENT_TO_PEERS) or any(map(_SECRET_NAME.search, variables))
-        )
-        for_the_workers = ".env_vars." in key and _SECRET_NAME.search(key.rpartition(".")[2]) and value
-        if from_the_environment or for_the_workers:
+        sent_to_a_peer = variables and key.startswith(_SENT_TO_PEERS)
+        reads_a_secret = any(map(_SECRET_NAME.search, variables))
+        sets_a_secret = value and ".env_vars." in key and _SECRET_NAME.search(key.rpartition(".")[2])
+        if sent_to_a_peer or reads_a_secret or sets_a_secret:
             yield (
                 f"{key} may hold a secret, and the config is stored and logged. For a server's token, name its "
                 "variable in minigrid.env.token_env. Export any other before you launch, or before `ray start`."

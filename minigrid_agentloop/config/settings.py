@@ -1,4 +1,4 @@
-"""The `minigrid` section of the config. A new setting is a field here, and a line in configs/minigrid/default.yaml."""
+"""The `minigrid` section of the config. A new setting is a field here, and Hydra gets its default from that."""
 
 import re
 from collections.abc import Mapping

@@ -2,15 +2,12 @@
 
 import re
 import shlex
-import shutil
 
 import pytest
-import yaml
 
 from minigrid_agentloop.config import reference
-from minigrid_agentloop.config.compose import CONFIG_DIR, load_config
+from minigrid_agentloop.config.compose import load_config
 from minigrid_agentloop.config.declaration import Role
-from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.storage.inheritance import settings_from
@@ -22,10 +19,8 @@ from tests.support.servers import ROOT
 A = "actor_rollout_ref"
 
 
-def test_the_yaml_has_each_setting_with_its_default():
-    section = yaml.safe_load((CONFIG_DIR / "minigrid/default.yaml").read_text())
-    assert Settings.parse(section) == Settings()
-    assert dict(flatten(section)).keys() == dict(flatten(Settings().model_dump())).keys()
+def test_the_tree_gets_each_default_from_the_class():
+    assert load_config(["~recipe"]).resolved()["minigrid"] == Settings().model_dump(mode="json")
 
 
 def test_the_reference_is_current():
@@ -119,15 +114,3 @@ def test_levels_lists_levels_and_suites(capsys):
     assert command("levels") == 0
     words = set(re.findall(r"[\w-]+", capsys.readouterr().out))
     assert {"BossLevel", "DoorKey-8x8", "HiddenKey", "BALROG-open", "ladder", "balrog", "small-1m"} <= words
-
-
-@pytest.mark.slow
-def test_an_edit_to_a_recipe_that_the_launcher_hides_is_pointed_out(tmp_path, capsys):
-    recipe = shutil.copytree(CONFIG_DIR, tmp_path / "configs") / "recipe/l40s.yaml"
-    recipe.write_text(recipe.read_text().replace("lora_rank: 32", "lora_rank: 8"))
-    launcher = ["supervise", "--dry-run", "python", "-m", "verl.trainer.main_ppo", f"--config-dir={tmp_path}/configs"]
-    launcher += ["recipe=l40s", f"{A}.model.lora_rank=32", f"{A}.model.lora_alpha=64", "--"]
-    assert command(*launcher) == 0
-    said = capsys.readouterr().err
-    assert "lora_rank to 32, which wins over the 8" in said and said.count("Warning") == 1
-    assert command(*launcher, f"{A}.model.lora_rank=8") == 0 and "Warning" not in capsys.readouterr().err

@@ -1,10 +1,13 @@
+import cProfile
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -180,10 +183,45 @@ def test_a_launcher_runs_what_its_recipe_says(script, recipe):
     words = shlex.split(shown.stdout.replace("\\\n", ""))
     assert "Warning" not in shown.stderr and "again without --dry-run" in shown.stderr
     assert words[1:3] == ["-m", "verl.trainer.main_ppo"] and "algorithm.adv_estimator=grpo" in words
+    listed = re.findall(r"#   ([\w.]+=\S+)$", (ROOT / f"launch/grpo_{script}.sh").read_text(), re.MULTILINE)
+    assert len(listed) >= 3 and set(listed) <= {word.lower() for word in words}
     launched, plain = load_config(words[5:]).resolved(), resolve([f"recipe={recipe}"]).resolved()
     for each in (launched, plain):
-        del each["ray_kwargs"], each[A]["model"]["path"], each[A]["rollout"]["prometheus"]
-    assert [launched[key] for key in (A, "data", "minigrid")] == [plain[key] for key in (A, "data", "minigrid")]
+        del each["ray_kwargs"], each[A]["model"]["path"], each[A]["rollout"]["prometheus"], each["critic"]["model"]
+    assert launched == plain
+
+
+@pytest.mark.slow
+def test_an_edited_recipe_an_experiment_and_an_override_take_effect_through_a_launcher(tmp_path):
+    recipe = shutil.copytree(CONFIG_DIR, tmp_path / "configs") / "recipe/l40s.yaml"
+    recipe.write_text(recipe.read_text().replace("lora_alpha: 64", "lora_alpha: 8"))
+    chosen = ["--config-dir=configs", "experiment=putnext", "algorithm.adv_estimator=rloo"]
+    shown = launcher(ROOT, "grpo_l40s.sh", "--dry-run", *chosen).stdout
+    assert re.findall(r"(?:estimator|lora_rank|lora_alpha)=(\w+)", shown) == ["0", "8", "rloo"]
+
+
+@pytest.mark.slow
+def test_a_bare_main_ppo_has_our_keys():
+    program = [sys.executable, "-m", "verl.trainer.main_ppo", f"--config-dir={CONFIG_DIR}", "--config-name=config"]
+    overrides = ["minigrid.levels=GoTo", "minigrid.prompt.format=thought", "minigrid.prompt.formt=thought"]
+    refused = subprocess.run([*program, "--cfg=job", *overrides], capture_output=True, text=True)
+    assert "Could not override 'minigrid.prompt.formt'" in refused.stderr  # Hydra stops at the first unknown key
+
+
+@pytest.mark.slow
+def test_the_tiny_sizes_follow_the_models_path_in_one_composition(tmp_path):
+    configs = shutil.copytree(CONFIG_DIR, tmp_path / "configs")
+    (configs / "recipe/own.yaml").write_text("# @package _global_\ndefaults: [cpu]")
+
+    def load(*overrides):
+        with cProfile.Profile() as profile:
+            config = load_config(overrides, configs)
+        compositions = sum(each.callcount for each in profile.getstats() if each.code is hydra.compose.__code__)
+        return config.settings.context.max_tokens == 1024, compositions
+
+    assert load() == load("recipe=l40s", f"{A}.model.path=tiny") == (True, 1)
+    assert load("experiment=smollm2_skills") == load(f"{A}.model.path=some/model") == (False, 1)
+    assert load("recipe=own") == (True, 2)
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="needs a machine without a GPU")

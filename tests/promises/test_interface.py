@@ -19,7 +19,10 @@ from tests.support.servers import ROOT
 
 RELEASE = Path(__file__).parents[1] / "stored/release-0.1"
 RELEASED = json.loads((RELEASE / "interface.json").read_text())
-CHANGED_DEFAULTS = {"minigrid.eval.policy": "auto"}  # which is the release's `hf`, unless vLLM and a GPU are there
+CHANGED_DEFAULTS = {
+    "minigrid.eval.policy": "auto",  # which is the release's `hf`, unless vLLM and a GPU are there
+    "minigrid.levels": ["GoToRedBall"],  # the same level, as a list
+}
 
 
 @pytest.mark.parametrize("name", RELEASED["flags"])
