@@ -1,24 +1,40 @@
-"""Reading the files of an FSDP2 checkpoint, whichever version of torch wrote them.
+"""Reading the files of an FSDP2 checkpoint, whichever version of torch wrote them, without running code.
+
+The files are pickles, and a pickle can call any function that it names. So the names are listed before a file is
+opened, and must be those of tensors and plain data.
 
 Each pickled DTensor holds its device mesh, whose classes differ between versions. Only the values are needed, so the
-mesh is never rebuilt. Nothing is unpickled but tensors and plain data, so a checkpoint cannot run code.
+mesh is never rebuilt.
 """
 
 import json
 import pickle
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed.tensor  # adds DTensor's classes to the names that torch holds safe
 from peft import LoraConfig
 from safetensors.torch import save_file
 
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
+from minigrid_agentloop.storage.checkpoints import last_checkpoint
 
-_PLAIN = {"collections.OrderedDict", "torch.Size", "torch.device", "torch._utils._rebuild_tensor_v2"}
+# Beyond the names that `torch.load` allows with `weights_only`.
+_ALSO_SAFE = {
+    # Parts of a device mesh, in one version of torch or another.
+    "torch.distributed._mesh_layout._FlatLayout",
+    "torch.distributed._mesh_layout._MeshLayout",
+    # The state of NumPy's random generator.
+    "numpy._core.multiarray._reconstruct",
+    "numpy.core.multiarray._reconstruct",
+    "numpy.dtype",
+    "numpy.ndarray",
+}
 
 
 @dataclass(frozen=True)
@@ -54,13 +70,41 @@ def unpack_checkpoint(
     return base_model, str(target)
 
 
+def check_resumed_checkpoint(trainer: Any) -> None:
+    """Call this before verl resumes, since it unpickles unchecked. `trainer` is that section of its config."""
+    if trainer.resume_mode == "disable":
+        return
+    folders = []
+    if trainer.resume_from_path:  # verl's SFT takes it in the mode `auto` too
+        folders.append(Path(trainer.resume_from_path))
+    if trainer.resume_mode == "auto":
+        checkpoints = Path(trainer.default_local_dir)
+        folders.append(checkpoints / f"global_step_{last_checkpoint(checkpoints)}")
+    for folder in folders:
+        # Unlike `rglob`, this follows a link in the place of `actor` or `critic`, as verl will.
+        for path in [*folder.glob("*.pt"), *folder.glob("*/*.pt")]:
+            _check_holds_no_code(path)
+
+
+def _check_holds_no_code(path: Path | str) -> None:
+    """Refuse all but what `torch.save` writes of tensors and plain data. A TorchScript archive, too, is a program."""
+    try:
+        names = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except (ValueError, RuntimeError, EOFError, IndexError, struct.error, pickle.UnpicklingError) as error:
+        raise _unreadable(path, error) from None
+    unsafe = sorted(names - _ALSO_SAFE)
+    if unsafe:
+        raise _unreadable(path, f"it names {unsafe[0]}, and could run code")
+
+
 def read_shards(path: Path | str) -> dict[str, Any]:
-    """Return a model's or an optimizer's state dict, with a `Shard` in place of each DTensor."""
+    """Return what a checkpoint's file holds, with a `Shard` in place of each DTensor."""
+    _check_holds_no_code(path)
     unpickling = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
     try:
         return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise ConfigError(f"{path} cannot be read ({one_line(error)}). Choose another checkpoint.") from None
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise _unreadable(path, error) from None
 
 
 def read_weights(actor: Path) -> dict[str, torch.Tensor]:
@@ -71,6 +115,10 @@ def read_weights(actor: Path) -> dict[str, torch.Tensor]:
     except FileNotFoundError as error:
         raise ConfigError(f"{error.filename} is missing. Older checkpoints are deleted; choose a later one.") from None
     return {name: _join([state[name] for state in states]).contiguous() for name in states[0]}
+
+
+def _unreadable(path: Path | str, cause: object) -> ConfigError:
+    return ConfigError(f"{path} cannot be read ({one_line(cause)}). Choose another checkpoint.")
 
 
 def _join(shards: list[Any]) -> torch.Tensor:
@@ -99,11 +147,8 @@ def _rebuild_dtensor(_rebuild: Any, _class: Any, arguments: tuple[Any, ...], sta
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        path = f"{module}.{name}"
-        if path == "torch._tensor._rebuild_from_type_v2":
+        if name == "_rebuild_from_type_v2":
             return _rebuild_dtensor
-        if path in _PLAIN:
-            return super().find_class(module, name)
-        if module.partition(".")[0] == "torch":
+        if module.startswith("torch.distributed."):
             return _Ignored
-        raise pickle.UnpicklingError(f"it holds a {path}, which is no part of a checkpoint")
+        return super().find_class(module, name)

@@ -31,6 +31,7 @@ from minigrid_agentloop.config.modes import OUR_MODES, mode_of, updates_per_step
 from minigrid_agentloop.config.requirements import curriculum_problems, one_pass_is_enough, problems
 from minigrid_agentloop.data.task_files import is_our_task
 from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.models.shards import check_resumed_checkpoint
 from minigrid_agentloop.policies.sampling import open_episodes_for
 from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
@@ -64,6 +65,7 @@ class EpisodeTrainer(PPOTrainer):
         libraries = config.actor_rollout_ref.model.external_lib
         import_external_libs(list(libraries) if OmegaConf.is_list(libraries) else libraries)
         check_registered(config.algorithm.adv_estimator)
+        check_resumed_checkpoint(config.trainer)
         if config.trainer.total_training_steps:
             config.trainer.total_epochs = config.trainer.total_training_steps  # else it stops early, without a word
         super().__init__(config)

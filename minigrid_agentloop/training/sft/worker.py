@@ -13,6 +13,7 @@ from verl.trainer.sft_trainer import SFTTrainer
 from verl.utils.distributed import initialize_global_process_group
 
 from minigrid_agentloop.episode.pictures import open_picture
+from minigrid_agentloop.models.shards import check_resumed_checkpoint
 from minigrid_agentloop.sampler.vision import Vision
 from minigrid_agentloop.training.sft.sequences import sequence_order
 
@@ -21,7 +22,9 @@ class TokenSequences(torch.utils.data.Dataset):
     """All epochs as one, since verl skips an epoch when it resumes at the end of one."""
 
     def __init__(self, parquet_files: str, config: Any, processor: Any = None, **_: Any) -> None:
-        self._vision = processor and Vision(processor, positioner=processor)
+        self._vision = None
+        if processor:
+            self._vision = Vision(processor, positioner=processor)
         self._table = pq.read_table(parquet_files).combine_chunks()
         lengths = pc.list_value_length(self._table["input_ids"]).to_pylist()
         self._order = sequence_order(lengths, config.steps, config.train_batch_size, config.seed)
@@ -58,6 +61,7 @@ def _train(rank: int, config: Any, meeting_place: str) -> None:
 
 def main(config_file: str) -> None:
     config = OmegaConf.load(config_file)
+    check_resumed_checkpoint(config.trainer)
     with tempfile.TemporaryDirectory() as meeting_place:
         if config.trainer.n_gpus_per_node == 1:
             _train(0, config, meeting_place)
