@@ -1,3 +1,5 @@
+"""`minigrid-agentloop export`: a run's checkpoint as a model that needs nothing of ours."""
+
 from argparse import Namespace
 from pathlib import Path
 
@@ -23,5 +25,5 @@ def run(options: Namespace) -> None:
     require("peft", extra="hf")
     from minigrid_agentloop.models.export import export
 
-    export(checkpoint, target, wanted.format, wanted.dtype)
+    export(checkpoint, target, wanted.format, wanted.dtype, settings.eval.trust_remote_code)
     say(f"Step {checkpoint.step} is in {target}")

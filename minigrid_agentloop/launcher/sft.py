@@ -64,7 +64,9 @@ def fine_tune(config: Config, report: Report) -> None:
             _train(config, model, steps)
             from minigrid_agentloop.models.export import export  # imports torch
 
-            export(find_checkpoint(out_dir, run, None), out_dir / SFT_MODEL, "merged", config.settings.export.dtype)
+            checkpoint = find_checkpoint(out_dir, run, None)
+            trusted = bool(config.get("actor_rollout_ref.model.trust_remote_code"))
+            export(checkpoint, out_dir / SFT_MODEL, "merged", config.settings.export.dtype, trusted)
     say(f"The fine-tuned model is in {out_dir / SFT_MODEL}. To start GRPO from it, add: {MODEL}={out_dir}")
 
 

@@ -3,6 +3,8 @@
 import json
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from minigrid_agentloop.config.dotted_keys import nest
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.task_files import training_layouts
 from minigrid_agentloop.episode.prompts import PromptFormat
-from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import new_folder, write_text
 from minigrid_agentloop.models.shards import unpack_checkpoint
 from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
@@ -38,64 +40,97 @@ _TRAINING = {
 }
 
 
-def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str) -> None:
+def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_remote_code: bool) -> None:
+    """`trust_remote_code` is the word of whoever runs this. The stored run has no say, since it may be anybody's."""
     assert checkpoint.shards, "step 0 has nothing to export"
-    base, model = checkpoint.base_model, checkpoint.model_config
-    trusted = model["trust_remote_code"]
-    sees = is_vision_model(base, trusted)
+    base = checkpoint.base_model
+    stored = checkpoint.model_config
+    is_adapter = form == "adapter"
+    if is_adapter and not (checkpoint.shards / "lora_train_meta.json").exists():
+        raise ConfigError("This run trained all weights, so it has no adapter. Use minigrid.export.format=merged.")
+
     logging.disable_progress_bar()
-    with new_folder(target) as folder, tempfile.TemporaryDirectory(dir=target.parent) as unpacked:
-        if form == "adapter":
-            if not (checkpoint.shards / "lora_train_meta.json").exists():
-                raise ConfigError(
-                    "This run trained all weights, so it has no adapter. Use minigrid.export.format=merged."
-                )
-            unpack_checkpoint(checkpoint.shards, base, folder, trusted)
+    with _explaining_remote_code(base), new_folder(target) as folder:
+        sees = is_vision_model(base, trust_remote_code)
+        if is_adapter:
+            unpack_checkpoint(checkpoint.shards, base, folder, trust_remote_code)
         else:
-            weights, adapter = unpack_checkpoint(checkpoint.shards, base, Path(unpacked), trusted)
-            whole = load_model(weights, torch.float32, trusted)
-            whole = PeftModel.from_pretrained(whole, adapter).merge_and_unload() if adapter else whole
-            whole.to(getattr(torch, dtype)).save_pretrained(folder)
-        tokenizer = load_tokenizer(model["tokenizer_path"] or base, sees, trusted, model["custom_chat_template"])
-        tokenizer.save_pretrained(folder)
+            _save_merged(checkpoint.shards, base, folder, dtype, trust_remote_code)
+        tokenizer_path = stored["tokenizer_path"] or base
+        load_tokenizer(tokenizer_path, sees, trust_remote_code, stored["custom_chat_template"]).save_pretrained(folder)
+
         note = _note(checkpoint)
-        (folder / NOTE).write_text(yaml.safe_dump(note, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        (folder / "README.md").write_text(_card(note, checkpoint, form == "adapter", sees), encoding="utf-8")
+        write_text(folder / NOTE, yaml.safe_dump(note, sort_keys=False, allow_unicode=True))
+        write_text(folder / "README.md", _card(note, checkpoint, is_adapter, sees))
         for name, text in checkpoint.notebooks.items():
-            write_text(folder / "memory" / name, f"{text}\n")
+            write_text(folder / "memory" / Path(name).name, f"{text}\n")  # a stored name must not lead elsewhere
         run = checkpoint.folder
-        write_layouts(folder, join_layouts(training_layouts(run), read_layouts(run), inherited_layouts(model)))
+        write_layouts(folder, join_layouts(training_layouts(run), read_layouts(run), inherited_layouts(stored)))
+
+
+@contextmanager
+def _explaining_remote_code(model: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):  # transformers has no class for this error
+            raise
+        raise ConfigError(
+            f"The model {one_line(model)} comes with code. If you trust it, add minigrid.eval.trust_remote_code=true."
+        ) from None
+
+
+def _save_merged(shards: Path, base: str, folder: Path, dtype: str, trust_remote_code: bool) -> None:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as unpacked:
+        weights, adapter = unpack_checkpoint(shards, base, Path(unpacked), trust_remote_code)
+        model = load_model(weights, torch.float32, trust_remote_code)
+        if adapter:
+            model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        model.to(getattr(torch, dtype)).save_pretrained(folder)
 
 
 def _note(checkpoint: Checkpoint) -> dict[str, Any]:
-    path, settings = checkpoint.model_config["path"], Settings.parse(checkpoint.run["minigrid"])
-    sections = nest(settings.values(Role.EXPORTED), into={})
-    # A path on this machine would mean nothing to whoever gets the model.
-    origin = (read_note(path) or {}).get("origin") if Path(path).is_absolute() else path
-    about = {"kind": checkpoint.kind, "origin": origin, "step": checkpoint.step}
-    return {"format_version": FORMAT_VERSION, "command": "export", **about, "minigrid": sections}
+    settings = Settings.parse(checkpoint.run["minigrid"])
+    origin = checkpoint.model_config["path"]
+    if Path(origin).is_absolute():  # a path on this machine would mean nothing to whoever gets the model
+        origin = (read_note(origin) or {}).get("origin")
+    return {
+        "format_version": FORMAT_VERSION,
+        "command": "export",
+        "kind": checkpoint.kind,
+        "origin": origin,
+        "step": checkpoint.step,
+        "minigrid": nest(settings.values(Role.EXPORTED), into={}),
+    }
 
 
 def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool, sees: bool) -> str:
-    settings, origin = Settings.parse(note["minigrid"]), note["origin"]
-    header = {"library_name": "peft" if is_adapter else "transformers"}
-    header["pipeline_tag"] = "image-text-to-text" if sees else "text-generation"
-    header |= {"base_model": origin} if origin not in (None, "tiny") else {}
-    wording = PromptFormat(settings)
-    facts = {"base model": origin or "a local folder", "levels": settings.levels, "steps": checkpoint.step}
-    loader = f"from transformers import {'AutoModelForImageTextToText' if sees else 'AutoModelForCausalLM'} as Model"
-    if is_adapter and not sees:
+    settings = Settings.parse(note["minigrid"])
+    origin = note["origin"]
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    loader = "from transformers import AutoModelForCausalLM as Model"
+    noun = "model"
+    if is_adapter:
+        header["library_name"] = "peft"
         loader = "from peft import AutoPeftModelForCausalLM as Model"
-    tools = f"\nIts chat template is given these tools:\n\n{_verbatim(json.dumps(wording.tools))}\n" * bool(
-        wording.tools
-    )
+        noun = "adapter"
+    if sees:
+        header["pipeline_tag"] = "image-text-to-text"
+        loader = "from transformers import AutoModelForImageTextToText as Model"
+    if origin not in (None, "tiny"):
+        header["base_model"] = origin
+    facts = {"base model": origin or "a local folder", "levels": settings.levels, "steps": checkpoint.step}
+    wording = PromptFormat(settings)
+    tools = ""
+    if wording.tools:
+        tools = f"\nIts chat template is given these tools:\n\n{_verbatim(json.dumps(wording.tools))}\n"
     return f"""\
 ---
 {yaml.safe_dump(header | {"tags": ["minigrid", "babyai", "verl"]})}---
 
 # A MiniGrid agent
 
-This {"adapter" if is_adapter else "model"} was {_TRAINING[checkpoint.kind]}
+This {noun} was {_TRAINING[checkpoint.kind]}
 by minigrid-agentloop, to play these levels with the view `{settings.env.view}`.
 
 {_verbatim(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True))}
