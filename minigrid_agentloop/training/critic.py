@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForTokenClassification
+from verl.models.transformers.monkey_patch import apply_monkey_patch
+from verl.utils.fsdp_utils import get_init_weight_context_manager
 from verl.utils.import_utils import import_external_libs
+from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.config import HFModelConfig
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
@@ -28,8 +30,28 @@ class CriticModelConfig(HFModelConfig):
 class CriticEngine(FSDPEngineWithValueHead, Engine):
     def _build_module(self) -> Any:
         """verl's loader demands flash-attn, whatever the config says."""
-        with patch("verl.utils.model.load_valuehead_model", _load_with_value_head):
-            return super()._build_module()
+        config = self.model_config
+        architecture = config.hf_config
+        architecture.num_labels = 1
+        architecture.classifier_dropout = 0.0
+        dtype = PrecisionType.to_dtype(self.engine_config.model_dtype or "fp32")
+        # Unless the embeddings are tied, only the first rank reads the weights. FSDP sends the others their shards.
+        loading = get_init_weight_context_manager(not architecture.tie_word_embeddings, self.device_mesh)
+        with loading():
+            module, report = AutoModelForTokenClassification.from_pretrained(
+                config.local_path,
+                dtype=dtype,
+                config=architecture,
+                trust_remote_code=config.trust_remote_code,
+                output_loading_info=True,
+            )
+        # A new head starts at 0, so every value does, and a checkpoint of the adapter alone is whole.
+        for name in report["missing_keys"]:
+            torch.nn.init.zeros_(module.get_parameter(name))
+        apply_monkey_patch(module, self.ulysses_sequence_parallel_size, self.use_remove_padding)
+        if config.enable_gradient_checkpointing:
+            module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        return module.to(dtype)
 
     def _build_lora_module(self, module: Any) -> Any:
         """The head gets an adapter like any linear layer. With one output, that can be any head at all."""
@@ -41,17 +63,3 @@ class CriticEngine(FSDPEngineWithValueHead, Engine):
 
     def _needs_every_position(self, micro_batch: Any) -> bool:
         return True
-
-
-def _load_with_value_head(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
-    """A new head starts at 0, so every value does, and a checkpoint of the adapter alone is whole."""
-    model, report = AutoModelForTokenClassification.from_pretrained(
-        local_path,
-        dtype=torch_dtype,
-        config=model_config,
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-    )
-    for name in report["missing_keys"]:
-        torch.nn.init.zeros_(model.get_parameter(name))
-    return model

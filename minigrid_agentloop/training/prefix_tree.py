@@ -22,18 +22,19 @@ def can_share_prefixes(model_config: Any) -> bool:
     return model_config.model_type in _PLAIN_ATTENTION and not getattr(model_config, "sliding_window", None)
 
 
-def alike_together(sequences: list[list[int]], most_tokens: int, count: int) -> list[list[int]]:
-    """Deal the sequences' numbers into `count` micro-batches. If those are too few, the last one overflows."""
-    parts: list[list[int]] = [[]]
-    tokens = 0
+def alike_together(sequences: list[list[int]], most_tokens: int, at_least: int = 1) -> list[list[int]]:
+    """Deal the sequences' numbers into as few micro-batches as will hold them, and no fewer than `at_least`."""
+    parts: list[list[int]] = []
+    room = 0
     for number in sorted(range(len(sequences)), key=sequences.__getitem__):
-        tokens += len(sequences[number])
-        if tokens > most_tokens and len(parts) < count:
+        if len(sequences[number]) > room:
             parts.append([])
-            tokens = len(sequences[number])
+            room = most_tokens
         parts[-1].append(number)
-    while len(parts) < count:  # every rank must make as many passes
-        parts.append([max(parts, key=len).pop()])
+        room -= len(sequences[number])
+    while len(parts) < at_least:
+        fullest = max(parts, key=len)
+        parts.append([fullest.pop()])
     return parts
 
 
@@ -50,14 +51,17 @@ class PrefixTree:
         nodes: dict[tuple[int, int], int] = {}  # by the node before, and the token
         paths = []
         for sequence in sequences:
-            node, path = -1, []
+            node = -1
+            path = []
             for token in sequence:
                 node = nodes.setdefault((node, token), len(nodes))
                 path.append(node)
             paths.append(torch.tensor(path))
 
-        blocks, start = [], 0
-        positions, places = torch.empty(len(nodes), dtype=torch.long), torch.empty(len(nodes), dtype=torch.long)
+        blocks = []
+        positions = torch.empty(len(nodes), dtype=torch.long)
+        places = torch.empty(len(nodes), dtype=torch.long)
+        start = 0
         for alike in _by_length(paths):
             blocks.append(pad_sequence(alike, batch_first=True).to(device))
             for path in alike:
@@ -98,7 +102,8 @@ def _attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """As transformers calls it, with states of shape (1, heads, nodes, channels)."""
-    key, value = (states.repeat_interleave(module.num_key_value_groups, dim=1) for states in (key, value))
+    key = key.repeat_interleave(module.num_key_value_groups, dim=1)
+    value = value.repeat_interleave(module.num_key_value_groups, dim=1)
     by_node = [states[0].transpose(0, 1) for states in (query, key, value)]
     return options["attend"](*by_node, options["scaling"])[None], None
 

@@ -64,6 +64,37 @@ def scores_and_gradient(engine, **options):
     return output["model_output"]["log_probs"].values() * weights, torch.cat(gradient)
 
 
+def over_micro_batches(engine, **options):
+    """The log-probs of a pass without gradients, and an update's gradient and metrics, for two interleaved groups."""
+    import torch
+    from verl.utils.tensordict_utils import get_tensordict
+
+    torch.manual_seed(2)
+    prompts = torch.randint(200, [2, 12])
+    rows = [torch.cat([prompts[number % 2], torch.arange(number, number + 4)]) for number in range(6)]
+    columns = {"input_ids": rows, "position_ids": [torch.arange(16)] * 6, "loss_mask": [torch.ones(4).long()] * 6}
+    batch = get_tensordict(
+        {name: torch.nested.nested_tensor(column, layout=torch.jagged) for name, column in columns.items()},
+        {"temperature": 1.0, "max_token_len_per_gpu": 50} | options,
+    )
+
+    def trained(log_probs):
+        return log_probs.values().view(-1, 16)[:, 11:15]
+
+    def loss(model_output, data, **_):
+        return trained(model_output["log_probs"]).sum() / data["batch_num_tokens"] * data["dp_size"], {}
+
+    engine.optimizer_zero_grad()
+    log_probs = trained(engine.infer_batch(batch)["model_output"]["log_probs"])
+    engine.reported = engine.forward_backward_batch(batch, loss)["metrics"]
+    gradient = [each.grad.full_tensor().flatten() for each in engine.module.parameters() if each.requires_grad]
+    return log_probs, torch.cat(gradient)
+
+
+def relative_errors(ours, theirs):
+    return [((a - b).abs().max() / b.abs().max()).item() for a, b in zip(ours, theirs, strict=True)]
+
+
 def merging_error(engine):
     """How far the merged weights that a sampler gets are from W + BA, and how far W itself then is from what it was."""
     import torch
@@ -89,14 +120,15 @@ def compare(meeting_place):
     torch.distributed.init_process_group("gloo", f"file://{meeting_place}", world_size=1, rank=0)
     found = {}
     for packed in (True, False):
-        ours, theirs = (scores_and_gradient(build(kind, packed, FP32)) for kind in (Engine, FSDPEngineWithLMHead))
-        found[f"packed={packed}"] = [
-            ((a - b).abs().max() / b.abs().max()).item() for a, b in zip(ours, theirs, strict=True)
-        ]
+        stock = build(FSDPEngineWithLMHead, packed, FP32)
+        theirs = scores_and_gradient(stock)
+        found[f"packed={packed}"] = relative_errors(scores_and_gradient(build(Engine, packed, FP32)), theirs)
         sharing = build(Engine, packed, FP32)
-        shared = scores_and_gradient(sharing, **{SHARE_PREFIXES: True})
-        errors = [((a - b).abs().max() / b.abs().max()).item() for a, b in zip(shared, theirs, strict=True)]
+        errors = relative_errors(scores_and_gradient(sharing, **{SHARE_PREFIXES: True}), theirs)
         found[f"shared, packed={packed}"] = [errors, sharing.reported[COMPUTED_TOKENS]]
+    ours = over_micro_batches(sharing, use_remove_padding=False, **{SHARE_PREFIXES: True})
+    errors = relative_errors(ours, over_micro_batches(stock, use_remove_padding=False))
+    found["micro-batches"] = [errors, sharing.reported[COMPUTED_TOKENS]]
     found["merged"] = [merging_error(build(kind, True, FP32)) for kind in (Engine, FSDPEngineWithLMHead)]
     engines = {"ours": build(Engine, True, None), "theirs": build(FSDPEngineWithLMHead, True, None)}
     for name, engine in engines.items():
@@ -128,6 +160,11 @@ def test_scoring_only_trained_tokens_gives_verls_log_probs_and_gradient(found, p
 def test_so_does_computing_a_shared_prefix_once(found, packed):
     errors, computed = found[f"shared, packed={packed}"]
     assert max(errors) < 1e-5 and computed == 20 + 1 + 10 + 1 + 1 + 1 + 10 + 100
+
+
+def test_so_does_keeping_each_group_in_one_micro_batch(found):
+    errors, computed = found["micro-batches"]
+    assert max(errors) < 1e-5 and computed == [12 + 3 * 4] * 2
 
 
 def test_frozen_weights_take_half_the_memory_and_the_adapter_stays_in_fp32(found):

@@ -15,13 +15,14 @@ def test_there_is_a_node_for_each_distinct_prefix_and_they_spell_the_sequences(s
 
 
 @given(SEQUENCES, st.integers(8, 30))
-def test_any_number_of_micro_batches_holds_each_sequence_once_and_enough_of_them_fit(sequences, limit):
+def test_any_number_of_micro_batches_holds_each_sequence_once_and_each_fits(sequences, limit):
+    fewest = len(alike_together(sequences, limit))
     for count in range(1, len(sequences) + 1):
-        parts = alike_together(sequences, limit, count)
-        assert len(parts) == count and all(parts)
+        parts = alike_together(sequences, limit, at_least=count)
+        assert len(parts) == max(count, fewest) and all(parts)
         assert sorted(number for part in parts for number in part) == list(range(len(sequences)))
-    assert all(sum(len(sequences[number]) for number in part) <= limit for part in parts)
+        assert all(sum(len(sequences[number]) for number in part) <= limit for part in parts)
 
 
 def test_sequences_that_begin_alike_share_a_micro_batch():
-    assert alike_together([[1, 5], [2, 5], [1, 6], [2, 6]], most_tokens=4, count=2) == [[0, 2], [1, 3]]
+    assert alike_together([[1, 5], [2, 5], [1, 6], [2, 6]], most_tokens=4) == [[0, 2], [1, 3]]

@@ -32,6 +32,7 @@ PRIVATE = {
         "_build_lora_module": ["self", "module"],
         "_merged_lora_per_tensor_param": ["self"],
         "_build_lr_scheduler": ["self", "optimizer"],
+        "_gradient_sync_context": ["self", "is_last_micro_batch"],
     },
     f"{OURS}.critic.CriticEngine": {"_build_module": ["self"], "_build_lora_module": ["self", "module"]},
     f"{OURS}.plugin.vllm_replica.Server": {
@@ -67,6 +68,8 @@ def test_a_vision_models_positions_survive_the_queue_whatever_their_lengths(leng
     from transfer_queue.storage.managers.simple_storage_manager import AsyncSimpleStorageManager
     from verl.utils.tensordict_utils import index_select_tensor_dict
     from verl.workers import engine_workers
+
+    import minigrid_agentloop.training.engine  # noqa: F401  (it applies our patches)
 
     rows = [torch.randint(99, (4, length)) for length in lengths]
     batch = TensorDict({"position_ids": AsyncSimpleStorageManager._pack_field_values(rows)}, batch_size=len(rows))

@@ -10,7 +10,6 @@ from minigrid_agentloop.files import is_installed
 import verl  # noqa: F401
 import minigrid_agentloop.training.cpu.platform
 import minigrid_agentloop.training.plugin.loop
-import minigrid_agentloop.training.plugin.position_ids
 import minigrid_agentloop.training.plugin.trainer  # noqa: F401
 
 if not is_installed("trl"):  # verl would take a folder by that name in the working directory for it, and crash
