@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.dotted_keys import nest
+from minigrid_agentloop.config.hooks import hook_paths
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.task_files import training_layouts
 from minigrid_agentloop.episode.prompts import PromptFormat
@@ -120,7 +121,10 @@ def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool, sees: 
     if origin not in (None, "tiny"):
         header["base_model"] = origin
     facts = {"base model": origin or "a local folder", "levels": settings.levels, "steps": checkpoint.step}
-    wording = PromptFormat(settings)
+    # The stored settings' hooks are code, which is passed on and never loaded here.
+    hooks = hook_paths(settings)
+    without_code = {key: value for key, value in settings.values(Role.EXPORTED).items() if key not in hooks}
+    wording = PromptFormat(Settings().with_values(without_code))
     tools = ""
     if wording.tools:
         tools = f"\nIts chat template is given these tools:\n\n{_verbatim(json.dumps(wording.tools))}\n"

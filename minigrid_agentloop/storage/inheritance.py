@@ -5,7 +5,7 @@ from typing import Any
 
 from minigrid_agentloop.config.compose import Config
 from minigrid_agentloop.config.declaration import Role
-from minigrid_agentloop.config.hooks import BUILT_IN
+from minigrid_agentloop.config.hooks import BUILT_IN, hook_paths
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import one_line
 
@@ -14,15 +14,6 @@ def settings_from(config: Config, stored: dict[str, Any], warn: Callable[[str], 
     """The settings for playing as a stored run or an exported model did."""
     role = Role.EXPORTED if stored["command"] == "export" else Role.INHERITED
     inherited = _inherited(config, stored, role, warn)
-    for name, path in stored["minigrid"]["reward"]["functions"].items():
-        key = f"reward.functions.{name}"
-        if key in inherited and path not in BUILT_IN and not config.settings.eval.trust_remote_code:
-            del inherited[key]
-            inherited.pop(f"reward.weights.{name}", None)
-            warn(
-                f"Warning: the run's reward part {one_line(name, 40)} is code, and is left out of the reward. "
-                "If you trust this folder, add minigrid.eval.trust_remote_code=true."
-            )
     if stored["minigrid"]["env"]["levels_file"] and not config.settings.env.levels_file:
         warn("Warning: the run had a levels file, which is code. To play its levels, set minigrid.env.levels_file.")
     settings = config.settings.with_values(inherited)
@@ -38,7 +29,8 @@ def inherit(config: Config, stored: dict[str, Any], role: Role, warn: Callable[[
 
 
 def _inherited(config: Config, stored: dict[str, Any], role: Role, warn: Callable[[str], None]) -> dict[str, Any]:
-    theirs, ours = Settings.parse(stored["minigrid"]), config.settings.values(role)
+    theirs = Settings.parse(stored["minigrid"])
+    ours = config.settings.values(role)
     changes_results = theirs.values(Role.EVAL)
     taken = {}
     for key, value in theirs.values(role).items():
@@ -48,4 +40,18 @@ def _inherited(config: Config, stored: dict[str, Any], role: Role, warn: Callabl
         elif key in changes_results and (replaced_by_file or ours.get(key) != value):
             was = "null" if value is None else one_line(value, 40)
             warn(f"Warning: minigrid.{key} departs from the run's setting, which was {was}.")
+    if not config.settings.eval.trust_remote_code:
+        _leave_out_code(taken, hook_paths(theirs), warn)
     return taken
+
+
+def _leave_out_code(taken: dict[str, Any], hooks: dict[str, str], warn: Callable[[str], None]) -> None:
+    for key, path in hooks.items():
+        if key not in taken or path in BUILT_IN:
+            continue
+        del taken[key]
+        taken.pop(key.replace(".functions.", ".weights.", 1), None)  # a weight without its function is an error
+        warn(
+            f"Warning: the run's minigrid.{one_line(key, 60)} is code, and is left out. "
+            "If you trust this folder, add minigrid.eval.trust_remote_code=true."
+        )
