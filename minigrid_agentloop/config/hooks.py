@@ -29,7 +29,8 @@ class Hook:
 
     def __init__(self, key: str, path: str, **offered: Any) -> None:
         """`key` is the setting, without `minigrid.`. The function also gets those of `offered` that it names."""
-        self.name = f"minigrid.{key}={path}"
+        self.key = key
+        self._path = path
         self.module, function = _load(key, path)
         self.takes = offered.keys() & inspect.signature(function).parameters.keys()
         self._function = partial(function, **{name: offered[name] for name in self.takes})
@@ -38,11 +39,13 @@ class Hook:
         """`about` says what it is working on."""
         try:
             return self._function(argument)
+        except RunError:
+            raise
         except Exception as error:
             raise self.error(f"raised {one_line(repr(error))}", _task_in(error) or about) from error
 
     def error(self, problem: str, about: object) -> RunError:
-        return RunError(f"{self.name}, given {about}, {problem}")
+        return RunError(f"minigrid.{self.key}={self._path}, given {about}, {problem}")
 
     def number(self, value: Any, about: object) -> float:
         """Check what it returned for one number."""

@@ -4,12 +4,13 @@ Each function yields a sentence for each problem. The launcher asks before anyth
 meets the same checks in our trainer or, under verl's own trainers, in the agent loop.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from minigrid_agentloop.config.declaration import Role
+from minigrid_agentloop.config.hooks import Hook
 from minigrid_agentloop.config.modes import OUR_MODES, asynchrony_problems, is_ours, mode_of, updates_per_step
 from minigrid_agentloop.config.settings import Settings
 
@@ -22,7 +23,8 @@ _FIXED_FOR_OUR_TRAINER = {
     "algorithm.use_pf_ppo": (False, "it would draw sequences apart from their episodes"),
     "algorithm.filter_groups.enable": (False, "verl would draw new groups for ever; use minigrid.max_refills"),
     "trainer.v1.sampler.sync_refill_failed_groups": (False, "verl would draw new groups for ever in an outage"),
-    "trainer.v1.sampler.custom_sampler.path": (None, "our trainer has a replay buffer of its own"),
+    "trainer.v1.sampler.custom_sampler.path": (None, "our trainer has no replay buffer"),
+    f"{_A}.rollout.agent.agent_loop_manager_class": (None, "our trainer has workers of its own"),
     "trainer.val_only": (False, "minigrid-agentloop eval does that without the trainer"),
     "trainer.validation_data_dir": (None, "every validation episode is in episodes.jsonl"),
     f"{_A}.actor.use_dynamic_bsz": (True, "the number of sequences differs from step to step"),
@@ -59,6 +61,7 @@ def problems(tree: Any, settings: Settings) -> Iterator[str]:
         yield from _fixed(tree, _FIXED_FOR_OUR_TRAINER)
         yield from _fixed(tree, _FIXED_FOR_CONSTRAINED_CHOICE if settings.prompt.constrained else {})
         yield from _estimator(tree, settings)
+        yield from _methods(tree, settings)
         yield from _batch_sizes(tree)
     else:
         yield from _under_verls_trainers(tree, settings)
@@ -81,6 +84,13 @@ def curriculum_problems(settings: Settings, levels: Collection[str]) -> Iterator
         yield "The first stage would never end. Set minigrid.curriculum.stage_success or stage_steps."
     if plan.first_max_turns and plan.first_max_turns > (settings.episode.train_max_turns or 0):
         yield "minigrid.curriculum.first_max_turns grows to minigrid.episode.train_max_turns. Set that, and higher."
+
+
+def with_our_engine(libraries: str | Sequence[str] | None, device: str) -> list[str]:
+    """The value for `model.external_lib`: our engine for this device, and then the user's own modules."""
+    ours = "minigrid_agentloop.training.cpu.engine" if device == "cpu" else "minigrid_agentloop.training.engine"
+    theirs = [libraries] if isinstance(libraries, str) else libraries or []
+    return list(dict.fromkeys([ours, *theirs]))
 
 
 def has_critic(tree: Any) -> bool:
@@ -186,6 +196,20 @@ def _estimator(tree: Any, settings: Settings) -> Iterator[str]:
         yield f"minigrid.{key} compares the episodes of a group, and gae has a critic for that. Set it to 0."
     if settings.memory.train_last_rewrite:
         yield "Under gae no reward reaches the last rewrite. Set minigrid.memory.train_last_rewrite=false."
+
+
+def _methods(tree: Any, settings: Settings) -> Iterator[str]:
+    credit = settings.credit
+    if has_critic(tree) and (credit.function or settings.imitation.functions):
+        yield "Under gae the critic gives all credit. Choose grpo for minigrid.credit.function and minigrid.imitation."
+    elif credit.function:
+        takes = Hook("credit.function", credit.function, settings=None, estimator=None).takes
+        if credit.step_weight and "settings" not in takes:
+            yield "minigrid.credit.function takes GiGPO's place. Set minigrid.credit.step_weight=0."
+        if tree.algorithm.adv_estimator != "grpo" and "estimator" not in takes:
+            yield "minigrid.credit.function takes the estimator's place. Leave algorithm.adv_estimator at grpo."
+    if settings.imitation.functions and OmegaConf.select(tree, "algorithm.rollout_correction.bypass_mode"):
+        yield "What is imitated has no sampler's log-probs. Set algorithm.rollout_correction.bypass_mode=false."
 
 
 def _batch_sizes(tree: Any) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """The one function from an episode to the sequences that a model is trained on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from typing import Any
 
 from minigrid_agentloop.episode.chat import ChatCodec
 from minigrid_agentloop.episode.context import Context, Conversation
@@ -21,24 +21,23 @@ class TokenSequence:
     # Under constrained choice: the place of a token in the response, and the ids among which it was drawn.
     allowed_ids: list[tuple[int, Sequence[int]]] = field(default_factory=list)
     pictures: list[bytes] = field(default_factory=list)  # one for each run of placeholders
-
-    @property
-    def reply_tokens(self) -> list[int]:
-        """The length of each trained reply. Two replies never touch, so each run of ones in the mask is one."""
-        return [len(list(run)) for is_trained, run in groupby(self.mask) if is_trained]
+    vision_inputs: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # their pixels and positions, once a trainer has them
 
 
-def to_sequences(episode: Episode, prompt_format: PromptFormat, with_next_prompt: bool = False) -> list[TokenSequence]:
-    """Walk the turns through the context that `play` uses, so that each reply follows the prompt it answered.
+def to_sequences(episode: Episode, prompt_format: PromptFormat) -> list[TokenSequence]:
+    """Walk the turns through the context that `play` uses, so that each reply follows the prompt it answered."""
+    codec = prompt_format.require_codec()
+    return [_mark_replies(each, codec) for each in conversations_of(episode, Context(prompt_format))]
 
-    `with_next_prompt` adds a sequence that trains nothing: the prompt of the turn that would have come, for a critic.
-    """
-    context, codec = Context(prompt_format), prompt_format.require_codec()
-    sequences = [_mark_replies(each, codec) for each in conversations_of(episode, context)]
-    if with_next_prompt:
-        next_prompt = context.show(episode.final_observation).token_ids
-        sequences.append(TokenSequence(next_prompt, codec.stop_ids[:1], [0], [0.0]))
-    return sequences
+
+def next_prompt_of(episode: Episode, prompt_format: PromptFormat) -> TokenSequence:
+    """For a critic: the prompt of the turn that would have come, as a sequence that trains nothing."""
+    context = Context(prompt_format)
+    conversations_of(episode, context)
+    prompt_ids = context.show(episode.final_observation).token_ids
+    return TokenSequence(prompt_ids, prompt_format.require_codec().stop_ids[:1], [0], [0.0])
 
 
 def conversations_of(episode: Episode, context: Context) -> list[Conversation]:

@@ -180,6 +180,11 @@ class Episode:
         return [*self.earlier, self]
 
     @property
+    def trains_its_rewrite(self) -> bool:
+        """Whether a rewrite of the notebook followed this attempt, and is trained on."""
+        return self.rewrite is not None and self.rewrite.reply.trained
+
+    @property
     def all_turns(self) -> list[Turn]:
         """The turns of all attempts in order. A rewrite of the notebook that is trained on is a turn with no move."""
         turns = []

@@ -13,7 +13,7 @@ from minigrid_agentloop.config.compose import ENV_VARS, Config
 from minigrid_agentloop.launcher.ray import READ_ON_IMPORT, is_local
 
 PY_EXECUTABLE = "ray_kwargs.ray_init.runtime_env.py_executable"
-PRELOADED = ("verl", "verl.workers.engine_workers", "minigrid_agentloop.sampler.actor")
+PRELOADED = ("verl", "minigrid_agentloop.training.trainer", "minigrid_agentloop.sampler.actor")
 _SCRIPT = str(Path(__file__).with_name("fork_server.py"))
 
 

@@ -5,6 +5,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from minigrid_agentloop.config.compose import Config, verl_config_dir
+from minigrid_agentloop.config.requirements import with_our_engine
 from minigrid_agentloop.errors import ConfigError, one_line
 
 SEQUENCES = "rows.parquet"
@@ -19,8 +20,10 @@ def sft_config(config: Config, model: str, steps: int) -> DictConfig:
     settings, shared = config.settings, config.resolved()
     actor = shared["actor_rollout_ref"]["actor"]
     engine = {key: actor["fsdp_config"].get(key) for key in ("model_dtype", "use_torch_compile", "mixed_precision")}
+    libraries = with_our_engine(config.get("actor_rollout_ref.model.external_lib"), config.get("trainer.device"))
+    own_model = {"path": model, "lora_rank": lora_rank(config), "external_lib": libraries}
     ours = {
-        "model": shared["actor_rollout_ref"]["model"] | {"path": model, "lora_rank": lora_rank(config)},
+        "model": shared["actor_rollout_ref"]["model"] | own_model,
         "engine": engine | {"strategy": actor["strategy"]},
         "optim": {
             "lr": settings.sft.lr,

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.types import Episode, StopReason
-from minigrid_agentloop.rl.advantages import Trajectory
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,14 @@ class Transition:
 
 
 def gae(
-    trajectory: Trajectory, values: Sequence[float], next_value: float, settings: Settings, within_reply: Transition
+    episode: Episode, values: Sequence[float], next_value: float, settings: Settings, within_reply: Transition
 ) -> list[float]:
     """An advantage for each trained token. The critic's target is that plus the token's value."""
     chain = []
-    for tokens, after_reply in zip(trajectory.reply_tokens, _after_replies(trajectory.episode, settings), strict=True):
-        chain += [within_reply] * (tokens - 1) + [after_reply]
-    advantage, backwards = 0.0, []
+    for turn, after_reply in zip(episode.all_turns, _after_replies(episode, settings), strict=True):
+        chain += [within_reply] * (len(turn.reply.token_ids or ()) - 1) + [after_reply]
+    advantage = 0.0
+    backwards = []
     for transition, value in zip(reversed(chain), reversed(values), strict=True):
         delta = transition.reward + transition.gamma * next_value - value
         advantage = delta + transition.gamma * transition.lam * advantage
@@ -53,22 +53,9 @@ def needs_bootstrap(episode: Episode, settings: Settings) -> bool:
 def _after_replies(episode: Episode, settings: Settings) -> Iterator[Transition]:
     credit = settings.credit
     for attempt in episode.attempts:
-        *earlier, last = _turn_rewards(attempt, settings)
-        for reward in earlier:
-            yield Transition(reward, credit.discount, credit.lam)
-        yield Transition(last, credit.discount if attempt is episode else settings.attempts.discount, credit.lam)
-        if attempt.rewrite and attempt.rewrite.reply.trained:
+        for turn in attempt.turns[:-1]:
+            yield Transition(turn.reward, credit.discount, credit.lam)
+        gamma = credit.discount if attempt is episode else settings.attempts.discount
+        yield Transition(attempt.turns[-1].reward, gamma, credit.lam)
+        if attempt.trains_its_rewrite:
             yield Transition(0.0, 1.0, credit.lam)
-
-
-def _turn_rewards(attempt: Episode, settings: Settings) -> list[float]:
-    """They add up to the attempt's reward. What no single turn earned, such as the success, counts at the last."""
-    weights, turns, moves = settings.reward.weights, len(attempt.turns), len(attempt.moves)
-    rewards = []
-    for turn in attempt.turns:
-        reward = -weights["format"] * (not turn.readable) / turns
-        for move in turn.moves:
-            reward += weights["level"] * move.reward - weights["wasted"] * move.wasted / moves
-        rewards.append(reward)
-    rewards[-1] += (attempt.reward or 0.0) - sum(rewards)
-    return rewards

@@ -1,7 +1,7 @@
-"""What a run carries from step to step beside its weights: the curriculum's state and the notebooks."""
+"""What a run carries from step to step beside its weights: the curriculum, the notebooks, and the methods' counts."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,9 @@ from minigrid_agentloop.data.notebooks import Notebooks, Texts, chain_name, chai
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Episode, Task
 from minigrid_agentloop.rl.curriculum import Curriculum, State
+from minigrid_agentloop.rl.methods import Methods
 from minigrid_agentloop.storage.checkpoints import read_state, write_state
-
-
-@dataclass(frozen=True)
-class Job:
-    """What travels with a task to its group's episodes, so that their node needs no file of ours."""
-
-    max_turns: int | None = None
-    notebooks: list[str] = field(default_factory=list)  # one for each rollout
-    open_episodes: int | None = None  # how many the worker may play at once
+from minigrid_agentloop.storage.hook_variables import HookVariables
 
 
 def open_notebooks(config: Any, settings: Settings, tokenizer: Any) -> Notebooks:
@@ -30,7 +23,9 @@ def open_notebooks(config: Any, settings: Settings, tokenizer: Any) -> Notebooks
 
 
 class RolloutState:
-    def __init__(self, config: Any, settings: Settings, task_levels: list[str], tokenizer: Any, step: int) -> None:
+    def __init__(
+        self, config: Any, settings: Settings, task_levels: list[str], tokenizer: Any, methods: Methods, step: int
+    ) -> None:
         self._memory = settings.memory
         self._rollout = config.actor_rollout_ref.rollout
         self._checkpoints = Path(config.trainer.default_local_dir)
@@ -42,24 +37,26 @@ class RolloutState:
         self._notebooks = open_notebooks(config, settings, tokenizer)
         self._logged: Texts = saved["notebooks"] if saved and step else {}
         self._notebooks.restore(saved["notebooks"] if saved else {})
-        self._step = step
+        self._variables = HookVariables(methods.hooks)
+        self._variables.restore(saved.get("hook_variables", {}) if saved else {})
         self._at_start: Texts = {}
 
     def begin_step(self, step: int) -> dict[str, float]:
         """Return the metrics of what is planned."""
         if step == 1:
             self.save(0)  # so that a run that is killed before its first checkpoint gets its first notebooks back
-        self._step, self._at_start = step, self._notebooks.begin_step()
+        self._at_start = self._notebooks.begin_step()
         cut = {"memory/flawed": len(self._notebooks.flawed)} if self._at_start else {}
         return self.curriculum.metrics(step) | cut
 
-    def job(self, place: int) -> Job:
-        names = (chain_name(self._memory, place, rollout) for rollout in range(self._rollout.n))
-        return Job(self.curriculum.turn_cap(self._step), [self._at_start.get(name, "") for name in names])
+    def notebooks_at(self, place: int) -> list[str]:
+        """One for each episode of the group at this place in the batch."""
+        names = [chain_name(self._memory, place, rollout) for rollout in range(self._rollout.n)]
+        return [self._at_start.get(name, "") for name in names]
 
-    def held_out_jobs(self, tasks: list[Task]) -> list[Job]:
+    def held_out_notebooks(self, tasks: list[Task]) -> list[list[str]]:
         texts = self._notebooks.read()
-        return [Job(notebooks=[copy_for(task, texts)] * self._rollout.val_kwargs.n) for task in tasks]
+        return [[copy_for(task, texts)] * self._rollout.val_kwargs.n for task in tasks]
 
     def end_step(self, placed_groups: list[tuple[int, list[Episode]]]) -> None:
         self.curriculum.observe([group for _, group in placed_groups])
@@ -67,11 +64,16 @@ class RolloutState:
 
     def changed_notebooks(self) -> Texts:
         """Those that differ from when this was last asked, whoever changed them."""
-        before, self._logged = self._logged, self._notebooks.read()
+        before = self._logged
+        self._logged = self._notebooks.read()
         return {name: text for name, text in self._logged.items() if text != before.get(name, "")}
 
     def save(self, step: int, in_flight: Sequence[int] = ()) -> None:
         """The tasks that are `in_flight` are played again after a resume."""
         curriculum = replace(self.curriculum.state, unfinished=[*in_flight, *self.curriculum.state.unfinished])
-        state = {"curriculum": asdict(curriculum), "notebooks": self._notebooks.read()}
+        state = {
+            "curriculum": asdict(curriculum),
+            "notebooks": self._notebooks.read(),
+            "hook_variables": self._variables.save(),
+        }
         write_state(self._checkpoints / f"global_step_{step}", state)

@@ -3,11 +3,16 @@
 Our engine imports it, so it reaches only the runs that name the engine, or this module, in `model.external_lib`.
 """
 
+import logging
+import sys
 from typing import Any
 
+from verl.trainer.ppo.v1 import trainer_separate_async
 from verl.utils import tensordict_utils
 from verl.workers import engine_workers
 from verl.workers.engine import base
+
+from minigrid_agentloop.files import is_installed
 
 _POSITION_ROWS = 4  # a token's place in the text, and a picture's time, height and width
 
@@ -29,3 +34,10 @@ def fix_position_ids(data: Any) -> None:
 
 engine_workers.maybe_fix_3d_position_ids = fix_position_ids
 base.maybe_fix_3d_position_ids = fix_position_ids
+
+# With hybrid_engine=false, verl passes `flush=True` to this logger's `info`, which raises if it is shown.
+trainer_separate_async.logger.setLevel(logging.WARNING)
+
+# verl would take a folder by this name in the working directory for the package, and crash.
+if not is_installed("trl"):
+    sys.modules["trl"] = None  # type: ignore[assignment]

@@ -2,15 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minigrid_agentloop import Episode, Move, Reply, Rewrite, Task
-from minigrid_agentloop.errors import RunError
-from minigrid_agentloop.rl.advantages import is_zero_advantage
-from minigrid_agentloop.training.plugin.update import spread
-from tests.support.credit import advantages, episode, trajectory
+from minigrid_agentloop.rl.methods import has_no_signal
+from tests.support.credit import advantages, episode
 from tests.support.playing import make_settings
 
 HALVING = make_settings(credit={"step_weight": 1, "discount": 0.5}, attempts={"discount": 0.5})
@@ -52,23 +49,17 @@ def test_a_penalty_falls_on_the_invalid_turn_alone():
 @pytest.mark.parametrize("weight", [0, 0.1])
 def test_a_wasted_move_never_gains_on_the_useful_one_from_the_same_state(ending, weight):
     settings = make_settings(credit={"step_weight": 1}, reward={"weights": {"wasted": weight}})
-    played = episode("aab", ending - weight / 3)
-    played.reward_parts["wasted"] = -1 / 3
+    played = episode("aab", ending)
+    played.reward -= weight / 3
+    played.turns[0] = replace(played.turns[0], reward=-weight / 3)
     played.turns = [replace(turn, moves=(Move("drop", 0, wasted=not n),)) for n, turn in enumerate(played.turns)]
     (wasted, useful, _), _ = advantages([played, episode("c", 0)], settings, True)
     assert wasted <= useful - weight + 1e-9
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=6))
-def test_an_episode_weighs_the_same_under_a_mean_for_each_sequence_however_it_is_cut(lengths):
-    masks = dict(enumerate(map(torch.ones, lengths)))
-    values = spread(torch.full([sum(lengths)], 0.5), list(masks), masks, by_share=True)
-    assert sum(each.mean() for each in values.values()) == pytest.approx(0.5)
-
-
 def test_the_levels_reward_counts_at_the_turn_that_earned_it():
     early, none = episode("ab", 0.2), episode("ab", 0)
-    early.turns[0] = replace(early.turns[0], moves=(Move("drop", 1.0, False),))
+    early.turns = [replace(early.turns[0], reward=0.2), replace(early.turns[1], reward=0.0)]
     assert advantages([early, none], HALVING, False) == approx([[0.2, 0.1], [-0.2, -0.1]])
 
 
@@ -78,28 +69,25 @@ def test_the_levels_reward_counts_at_the_turn_that_earned_it():
 def test_just_equal_rewards_leave_exactly_zero(rewards, estimator):
     group = [episode("ab", reward) for reward in rewards]
     are_zero = not np.any(advantages(group, make_settings(), True, estimator))
-    assert are_zero == is_zero_advantage(list(map(trajectory, group)), make_settings()) == (len(set(rewards)) == 1)
+    assert are_zero == has_no_signal(group, make_settings()) == (len(set(rewards)) == 1)
 
 
-def test_errors_are_left_out_and_a_lone_survivor_has_no_advantage():
+def test_an_error_says_nothing_of_its_groups_signal():
     down = Episode(Task("A", 0), error="down")
-    assert advantages([episode("a", 1), down, episode("b", 0)], HALVING, False) == approx([[0.5], [], [-0.5]])
-    assert is_zero_advantage([trajectory(episode("a", 1)), trajectory(down)], HALVING)
+    assert has_no_signal([episode("a", 1), down], HALVING)
+    assert not has_no_signal([episode("a", 1), down, episode("b", 0)], HALVING)
 
 
 def test_a_rewrite_is_credited_with_the_attempts_that_follow_it():
     """From the first attempt on: 1 + 0/2 against 0 + 1/2. From the second: 0 against 1."""
 
     def two_attempts(first, second):
-        between, last = (Rewrite("", Reply("note", trained=trained), 8, "note") for trained in (True, False))
+        between, last = (
+            Rewrite("", Reply("note", token_ids=[7, 2], trained=trained), 8, "note") for trained in (True, False)
+        )
         return episode("b", second, earlier=[episode("a", first, rewrite=between)], rewrite=last)
 
     group = [two_attempts(1, 0), two_attempts(0, 1)]
     plain = make_settings(attempts={"discount": 0.5})
     assert advantages(group, plain, False) == approx([[0.25, -0.5, -0.5], [-0.25, 0.5, 0.5]])
     assert advantages(group, HALVING, False) == approx([[0.5, -0.5, -1], [-0.5, 0.5, 1]])
-
-
-def test_sequences_that_do_not_match_their_record_stop_the_run():
-    with pytest.raises(RunError, match="hold 3 trained tokens, and its record 2"):
-        spread(torch.ones(2), ["a"], {"a": torch.tensor([1, 1, 0, 1])})

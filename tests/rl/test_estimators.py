@@ -1,23 +1,23 @@
 """Each estimator against a case worked out on paper, through the update's own code, however episodes are cut."""
 
-from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
-from minigrid_agentloop import Episode, Move, Reply, Rewrite, StopReason, Task
-from minigrid_agentloop.episode.sequences import to_sequences
+from minigrid_agentloop import Episode, Reply, Rewrite, StopReason, Task
+from minigrid_agentloop.episode.sequences import next_prompt_of, to_sequences
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.rl.gae import Transition, gae, needs_bootstrap
-from minigrid_agentloop.training.plugin.collect import Group
-from minigrid_agentloop.training.plugin.dispatch import Ticket
-from minigrid_agentloop.training.plugin.estimators import check_registered
-from minigrid_agentloop.training.plugin.reports import Result
-from minigrid_agentloop.training.plugin.update import Update
-from tests.support.credit import advantages, episode, trajectory
+from minigrid_agentloop.training.batch import Batch
+from minigrid_agentloop.training.estimators import check_registered
+from minigrid_agentloop.training.plugin.runner import Rollout
+from minigrid_agentloop.training.rollout_worker import Job
+from minigrid_agentloop.training.rollouts import Group
+from minigrid_agentloop.training.samples import Sample, add_gae, choose_samples, usable_groups
+from tests.support.credit import advantages, episode, methods
 from tests.support.playing import make_rules, make_settings
 
 # Rewards 1, 0 and 1/2 in 1, 4 and 3 turns, and another group with 1 and 0 in 2 turns each. A reply has two tokens.
@@ -41,21 +41,18 @@ def tree(estimator):
     return resolve([]).with_values({"algorithm.adv_estimator": estimator}).tree
 
 
-def make_update(groups, estimator, settings, prompt_format):
-    """Return it with the loss masks, as the trainer would have both."""
-    masks, made = {}, []
-    for number, group in enumerate(groups):
-        results, keys, next_prompts = [], [], []
-        for rollout, played in enumerate(group):
-            bootstraps = estimator == "gae" and needs_bootstrap(played, settings)
-            sequences = to_sequences(played, prompt_format, with_next_prompt=bootstraps)
-            own = {f"{number}_{rollout}_{index}": torch.tensor(each.mask) for index, each in enumerate(sequences)}
-            results.append(Result(played, [length for each in sequences for length in each.reply_tokens]))
-            keys.append(list(own))
-            next_prompts.append(keys[-1].pop() if bootstraps else None)
-            masks |= own
-        made.append(Group(Ticket(str(number), Task("A", 0), True, 1), results, keys, next_prompts, {}))
-    return Update(tree(estimator), settings, made, ranks=1), masks
+def rollout_of(played, prompt_format):
+    return Rollout(played, [] if played.error else to_sequences(played, prompt_format))
+
+
+def make_batch(groups, estimator, settings, prompt_format, lessons=()):
+    """As the trainer's step makes it."""
+    made = [Group(Job({}, "train", 1, []), rollouts=[rollout_of(each, prompt_format) for each in g]) for g in groups]
+    made = usable_groups(made, tree(estimator))
+    episodes = [[rollout.episode for rollout in group.finished] for group in made]
+    credit = None if estimator == "gae" else methods(settings, True, estimator).credit(episodes, [True] * len(made))
+    imitated = {"own": [rollout_of(each, prompt_format) for each in lessons]} if lessons else {}
+    return Batch(choose_samples(made, credit, imitated, tree(estimator), settings), step=1)
 
 
 def trained_values(column, masks):
@@ -66,11 +63,41 @@ def trained_values(column, masks):
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("estimator", ON_PAPER)
 def test_group_estimators(tokenizers, estimator, cut):
-    update, masks = make_update(
-        GROUPS, estimator, make_settings(), make_rules(tokenizers["smollm2"], context=cut).prompt_format
-    )
+    batch = make_batch(GROUPS, estimator, make_settings(), make_rules(tokenizers["smollm2"], context=cut).prompt_format)
     expected = [value for value, turns in zip(ON_PAPER[estimator], TURNS, strict=True) for _ in range(2 * turns)]
-    assert trained_values(update.group_advantages(masks), masks) == pytest.approx(expected, abs=1e-5)
+    assert trained_values(batch.advantages(False)["advantages"], batch.masks) == pytest.approx(expected, abs=1e-5)
+
+
+def test_errors_and_lone_survivors_are_left_out(tokenizers):
+    down = Episode(Task("A", 0), error="down")
+    prompt_format = make_rules(tokenizers["smollm2"]).prompt_format
+    groups = [[episode("a", 1), down], [episode("a", 1), down, episode("b", 0)]]
+    batch = make_batch(groups, "rloo", make_settings(), prompt_format)
+    assert trained_values(batch.advantages(False)["advantages"], batch.masks) == [1, 1, -1, -1]
+    with pytest.raises(RunError, match="1 ended with: down"):
+        make_batch(groups[:1], "rloo", make_settings(), prompt_format)
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_an_episode_weighs_the_same_under_a_mean_for_each_sequence_however_it_is_cut(tokenizers, cut):
+    prompt_format = make_rules(tokenizers["smollm2"], context=cut).prompt_format
+    sample = Sample(rollout_of(episode("abcde", 1), prompt_format), None, advantages=torch.full([10], 0.5))
+    batch = Batch([sample], step=1)
+    column = batch.advantages(by_share=True)["advantages"]
+    assert sum(values.sum() / batch.masks[key].sum() for key, values in column.items()) == pytest.approx(0.5)
+    with pytest.raises(RunError, match="hold 10 trained tokens, and its record 2"):
+        batch.spread(sample, torch.ones(2))
+
+
+def test_imitation_adds_its_weight_times_a_mean_and_leaves_the_policy_gradient_as_it_was(tokenizers):
+    """verl divides by the batch's 24 + 6 trained tokens. The third group has no signal, and is left out."""
+    settings = make_settings(imitation={"functions": {"own": "math:sqrt"}, "weights": {"own": 0.5}})
+    groups = [*GROUPS, [episode("ab", 0), episode("a", 0)]]
+    prompt_format = make_rules(tokenizers["smollm2"], context=CUTS[1]).prompt_format
+    batch = make_batch(groups, "grpo", settings, prompt_format, lessons=[episode("abc", 0)])
+    in_the_loss = [value / 30 for value in trained_values(batch.advantages(False)["advantages"], batch.masks)]
+    played = [value / 30 for value, turns in zip(ON_PAPER["grpo"], TURNS, strict=True) for _ in range(2 * turns)]
+    assert in_the_loss == pytest.approx(played + [0.5 / 6] * 6, abs=1e-6)
 
 
 @pytest.mark.parametrize("cut", CUTS[:2])
@@ -83,12 +110,12 @@ def test_gae_runs_over_trained_tokens_alone_and_bootstraps_at_a_turn_cap(tokeniz
     won = episode("ab", 1, stop_reason=StopReason.SUCCESS)
     capped = episode("ab", 0, stop_reason=StopReason.TURN_LIMIT, final_observation="view c")
     prompt_format = make_rules(tokenizers["smollm2"], context=cut).prompt_format
-    update, masks = make_update([[won], [capped]], "gae", PPO, prompt_format)
-    on_paper = iter([0.1, 0.2, 0.3, 0.4] * 2)
+    batch = make_batch([[won], [capped]], "gae", PPO, prompt_format)
+    masks, on_paper = batch.masks, iter([0.1, 0.2, 0.3, 0.4] * 2)
     values = {key: torch.tensor([next(on_paper) if bit else 99.0 for bit in mask]) for key, mask in masks.items()}
-    values[list(masks)[-1]] = torch.tensor([0.8])
 
-    whitened, targets = update.gae_advantages(masks, values)
+    add_gae(batch.samples, [batch.gather(each, values) for each in batch.samples], [0, 0.8], tree("gae"), PPO)
+    whitened, targets = batch.advantages(False).values()
     raw = torch.tensor([0.225, 0.125, 0.7, 0.6, 0.075, -0.025, 0.1, 0])
     assert trained_values(targets, masks) == pytest.approx([0.325, 0.325, 1, 1, 0.175, 0.175, 0.4, 0.4], abs=1e-6)
     assert trained_values(whitened, masks) == pytest.approx(((raw - raw.mean()) / raw.std()).tolist(), abs=1e-5)
@@ -97,7 +124,7 @@ def test_gae_runs_over_trained_tokens_alone_and_bootstraps_at_a_turn_cap(tokeniz
 @pytest.mark.parametrize("cut", CUTS)
 def test_the_critic_bootstraps_from_the_prompt_that_the_next_turn_would_have_had(tokenizers, cut):
     prompt_format = make_rules(tokenizers["smollm2"], context=cut).prompt_format
-    after_two = to_sequences(episode("ab", 0, final_observation="view c"), prompt_format, with_next_prompt=True)[-1]
+    after_two = next_prompt_of(episode("ab", 0, final_observation="view c"), prompt_format)
     third = to_sequences(episode("abc", 0), prompt_format)[-1]
     assert after_two.prompt_ids == (third.prompt_ids + third.response_ids)[:-2] and after_two.mask == [0]
 
@@ -112,16 +139,15 @@ def test_only_a_turn_cap_that_the_user_set_is_bootstrapped(reason):
 def test_gae_discounts_tokens_and_turns_apart_and_charges_each_turn_its_own_penalty():
     """The rewards are -0.05 for the invalid turn, and 1. With values of 0: 0.9 x 0.8 within a reply, 1/4 between."""
     played = episode("Ab", 1)
-    played.turns[1] = replace(played.turns[1], moves=(Move("drop", 0.5, False),))
     first = -0.05 + 0.72 / 4
-    assert gae(trajectory(played), [0] * 4, 0, PPO, Transition(0, 0.9, 0.8)) == pytest.approx(
-        [0.72 * first, first, 0.72, 1]
-    )
+    assert gae(played, [0] * 4, 0, PPO, Transition(0, 0.9, 0.8)) == pytest.approx([0.72 * first, first, 0.72, 1])
 
 
 def test_gae_carries_a_later_attempts_reward_through_the_rewrite():
-    played = episode("a", 1, earlier=[episode("a", 0, rewrite=Rewrite("", Reply("note"), 8, "note"))])
-    assert gae(trajectory(played, 1), [0] * 3, 0, PPO, Transition(0, 1, 1)) == pytest.approx([0.25 * 0.5 * 0.5, 0.5, 1])
+    played = episode(
+        "a", 1, tokens=1, earlier=[episode("a", 0, tokens=1, rewrite=Rewrite("", Reply("", token_ids=[2]), 8, ""))]
+    )
+    assert gae(played, [0] * 3, 0, PPO, Transition(0, 1, 1)) == pytest.approx([0.25 * 0.5 * 0.5, 0.5, 1])
 
 
 def test_a_users_registered_estimator_gets_one_row_for_each_episode(monkeypatch):
@@ -134,8 +160,8 @@ def test_a_users_registered_estimator_gets_one_row_for_each_episode(monkeypatch)
         check_registered("rlooo")
     monkeypatch.setitem(ADV_ESTIMATOR_REGISTRY, "by_length", by_length)
     check_registered("by_length")
-    group = [episode("a", 1), Episode(Task("A", 0), error="down"), episode("ab", 1)]
-    assert advantages(group, make_settings(), True, "by_length") == [[0.5], [], [0.25, 0.25]]
+    group = [episode("a", 1), episode("ab", 1)]
+    assert advantages(group, make_settings(), True, "by_length") == [[0.5], [0.25, 0.25]]
 
 
 def test_an_estimator_with_a_value_for_each_token_is_refused():

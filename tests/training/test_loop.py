@@ -7,7 +7,7 @@ import sys
 import pytest
 from omegaconf import OmegaConf
 
-from minigrid_agentloop.errors import ConfigError, EpisodeError
+from minigrid_agentloop.errors import ConfigError, MinigridError
 from minigrid_agentloop.launcher.resolve import resolve
 from tests.support.loop import ScriptedSampler, run_loop
 
@@ -58,7 +58,7 @@ async def test_siblings_share_settings_and_task_but_not_seeds(tree, tokenizer):
 
 
 async def test_an_episode_that_fails_gives_no_sequence(tree, tokenizer):
-    with pytest.raises(EpisodeError, match="no level"):
+    with pytest.raises(MinigridError, match="Nowhere"):
         await run_loop(tree, tokenizer, ScriptedSampler(tokenizer, "done"), level="Nowhere")
 
 
@@ -95,10 +95,10 @@ async def test_vllm_accepts_the_l40s_recipe_and_our_sampling_parameters(server_u
 )
 @pytest.mark.slow
 def test_the_trainer_has_the_launchers_guards(override, complaint):
-    from minigrid_agentloop.training.plugin.trainer import MiniGridTrainer
+    from minigrid_agentloop.training.trainer import SyncTrainer
 
     with pytest.raises(ConfigError, match=complaint):
-        MiniGridTrainer(resolve(["recipe=l40s", *override.split()]).tree)
+        SyncTrainer(OmegaConf.create(resolve(["recipe=l40s", *override.split()]).resolved()))
 
 
 @pytest.mark.slow
@@ -109,7 +109,8 @@ def test_the_plugin_registers_whatever_is_imported_first_and_from_any_folder(fir
         "from verl.experimental.agent_loop.agent_loop import _agent_loop_registry as loops\n"
         "from verl.trainer.ppo.v1 import get_trainer_cls\n"
         "from verl.utils.device import get_device_name\n"
-        "print(get_trainer_cls('minigrid').__name__, 'minigrid' in loops, get_device_name())"
+        "print(get_trainer_cls('minigrid').__name__, 'minigrid' in loops, get_device_name())\n"
+        "import sys; print([name for name in ('trl', 'minigrid_agentloop.training.patches') if name in sys.modules])"
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines()[-1] == "MiniGridTrainer True cpu"
+    assert done.stdout.splitlines()[-2:] == ["make_trainer True cpu", "[]"]  # and an unrelated job is left as it was

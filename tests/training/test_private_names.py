@@ -8,23 +8,23 @@ import pytest
 OURS, TRAINER = "minigrid_agentloop.training", ["self", "batch", "metrics"]
 # For each of our subclasses: the private methods that it overrides or calls, and the first parameters of verl's.
 PRIVATE = {
-    f"{OURS}.plugin.trainer.EpisodeTrainer": {
+    f"{OURS}.trainer.EpisodeTrainer": {
         "_get_required_batch_multiple": ["self", "dp_size"],
-        "_compute_old_log_prob": TRAINER,
-        "_compute_advantage": TRAINER,
-        "_compute_values": TRAINER,
+        "_balance_batch": TRAINER,
         "_compute_metrics": TRAINER,
         "_save_checkpoint": ["self"],
         "_validate": ["self"],
         "_maybe_log_val_generations": ["self", "inputs", "outputs", "scores"],
         "_val_metrics_update": ["self", "data_sources", "sample_uids", "reward_extra_infos_dict", "sample_turns"],
     },
-    f"{OURS}.plugin.store.StoringWorker": {
+    f"{OURS}.rollout_worker.RolloutWorker": {
+        "_run_agent_loop": ["self", "sampling_params", "trajectory", "agent_name", "trace"],
+        "_compute_score": ["self", "outputs", "kwargs"],
         "_agent_loop_postprocess": ["self", "output", "validate"],
         "_compute_multi_modal_inputs": ["self", "output", "input_ids"],
         "_compute_position_ids": ["self", "input_ids", "attention_mask", "multi_modal_inputs"],
     },
-    f"{OURS}.plugin.direct_client.DirectClient": {
+    f"{OURS}.direct_client.DirectClient": {
         "_acquire_server": ["self", "request_id"],
         "_release_server": ["self", "server_id", "request_id"],
     },

@@ -61,7 +61,7 @@ def check_packages(config: Config) -> str:
 @contextmanager
 def checking_imports(config: Config, python: str | None = None) -> Iterator[None]:
     """Import what the workers will, in their Python and beside the block, since that takes many seconds."""
-    modules = ["verl.workers.engine_workers", "minigrid_agentloop.training.plugin"]
+    modules = ["verl", "minigrid_agentloop.training.trainer"]
     if config.get("actor_rollout_ref.rollout.name") == "vllm":
         modules.append("vllm.v1.engine.async_llm")
     program = shlex.split(config.get(PY_EXECUTABLE) or "") or [python or sys.executable]

@@ -17,25 +17,27 @@ class BatchingClient(LLMServerClient):
         super().__init__(**options)
         self._samplers = samplers
         self._waiting: list[list[tuple[dict[str, Any], asyncio.Future[Any]]]] = [[] for _ in samplers]
-        self._couriers: dict[int, asyncio.Task[None]] = {}
+        self._senders: dict[int, asyncio.Task[None]] = {}
 
     async def generate(
         self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
     ) -> TokenOutput:
-        replica, answer = zlib.crc32(request_id.encode()) % len(self._samplers), asyncio.Future[Any]()
+        replica = zlib.crc32(request_id.encode()) % len(self._samplers)
+        answer = asyncio.Future[Any]()
         prompt = {"prompt_ids": prompt_ids, "pictures": media.get("image_data") or (), "episode": request_id}
         self._waiting[replica].append((sampling_params | prompt, answer))
-        if replica not in self._couriers or self._couriers[replica].done():
-            self._couriers[replica] = asyncio.create_task(self._carry(replica))
+        if replica not in self._senders or self._senders[replica].done():
+            self._senders[replica] = asyncio.create_task(self._send(replica))
         result = await answer
         if isinstance(result, Exception):
             raise result
         return TokenOutput(**result)
 
-    async def _carry(self, replica: int) -> None:
+    async def _send(self, replica: int) -> None:
         while self._waiting[replica]:
             await asyncio.sleep(_GATHER_SECONDS)
-            batch, self._waiting[replica] = self._waiting[replica], []
+            batch = self._waiting[replica]
+            self._waiting[replica] = []
             try:
                 results = await self._samplers[replica].generate_batch.remote([request for request, _ in batch])
             except Exception as error:

@@ -1,16 +1,22 @@
-"""The `verl.plugins` entry point: importing this registers the CPU platform, the agent loop and the trainer."""
+"""The `verl.plugins` entry point, which every verl job imports. It registers names, and does nothing else."""
 
-import sys
-
-from minigrid_agentloop.files import is_installed
+from typing import Any
 
 # isort: off
 # verl loads this package while it is itself being imported, and swallows any error. Importing verl first makes
-# either order work. The platform comes next, because verl asks for it while the trainer is being imported.
+# either order work. The platform comes next, because verl asks for it while its trainers are being imported.
 import verl  # noqa: F401
 import minigrid_agentloop.training.cpu.platform
-import minigrid_agentloop.training.plugin.loop
-import minigrid_agentloop.training.plugin.trainer  # noqa: F401
+import minigrid_agentloop.training.plugin.loop  # noqa: F401
+from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY
 
-if not is_installed("trl"):  # verl would take a folder by that name in the working directory for it, and crash
-    sys.modules["trl"] = None  # type: ignore[assignment]
+from minigrid_agentloop.config.modes import OUR_MODES, mode_of
+
+
+def make_trainer(config: Any) -> Any:
+    from minigrid_agentloop.training.trainer import TRAINERS  # only our own runs import it
+
+    return TRAINERS[mode_of(config)](config)
+
+
+TRAINER_REGISTRY.update(dict.fromkeys(OUR_MODES.values(), make_trainer))

@@ -22,7 +22,8 @@ class VerlPolicy:
         self, sampler: Any, prompt_format: PromptFormat, sampling_params: dict[str, Any], seed: str | None
     ) -> None:
         self._sampler = sampler
-        self._format, self._codec = prompt_format, prompt_format.require_codec()
+        self._format = prompt_format
+        self._codec = prompt_format.require_codec()
         self._params = sampling_params | {"stop_token_ids": self._codec.stop_ids}
         self._seeds = random.Random(seed) if seed else None
         self._request_id = uuid4().hex  # keeps the episode on the replica that has its prefix cached

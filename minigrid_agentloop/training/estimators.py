@@ -9,7 +9,7 @@ from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 from verl.trainer.ppo.ray_trainer import compute_advantage
 
 from minigrid_agentloop.errors import ConfigError, RunError, suggest
-from minigrid_agentloop.rl.advantages import Return
+from minigrid_agentloop.rl.grpo import Return
 
 _ROUNDING = 1e-8  # equal rewards can leave so much, and must leave exactly 0
 
@@ -22,7 +22,7 @@ def check_registered(name: str) -> None:
         )
 
 
-def estimate(algorithm: Any, returns: list[Return]) -> None:
+def estimate(algorithm: Any, returns: list[Return]) -> list[float]:
     """Each episode becomes one row, of its trained tokens alone, with the reward on the last."""
     lengths = torch.tensor([each.tokens for each in returns])
     mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
@@ -32,12 +32,12 @@ def estimate(algorithm: Any, returns: list[Return]) -> None:
         {"token_level_rewards": rewards, "response_mask": mask},
         {"uid": np.array([str(each.peers) for each in returns], dtype=object)},
     )
-    name, divides = algorithm.adv_estimator, algorithm.norm_adv_by_std_in_grpo
+    name = algorithm.adv_estimator
+    divides = algorithm.norm_adv_by_std_in_grpo
     table = compute_advantage(rows, name, norm_adv_by_std_in_grpo=divides, config=algorithm).batch["advantages"]
     if not torch.allclose(table * mask, table[:, :1] * mask) or not table[:, 0].isfinite().all():
         raise RunError(
             f"algorithm.adv_estimator={name} must give all tokens of an episode one finite value. "
-            "For a value for each token, use gae."
+            "For a value for each turn, use minigrid.credit.function."
         )
-    for each, value in zip(returns, table[:, 0].tolist(), strict=True):
-        each.advantage = value if abs(value) > _ROUNDING else 0.0
+    return [value if abs(value) > _ROUNDING else 0.0 for value in table[:, 0].tolist()]

@@ -1,0 +1,88 @@
+"""The functions that say what a step learns from its groups: one gives credit, and others give episodes to imitate."""
+
+from dataclasses import replace
+from typing import Any
+
+from minigrid_agentloop.config.hooks import Hook, is_list
+from minigrid_agentloop.config.settings import Settings
+from minigrid_agentloop.episode.types import Episode
+from minigrid_agentloop.errors import one_line
+from minigrid_agentloop.rl.gigpo import gigpo
+from minigrid_agentloop.rl.grpo import Credit, Estimator, Groups, grpo
+
+_ALL = "the step's groups"
+
+
+class Methods:
+    def __init__(self, settings: Settings, estimator: Estimator, divide_by_std: bool) -> None:
+        offered: dict[str, Any] = {"settings": settings, "estimator": estimator, "divide_by_std": divide_by_std}
+        method = gigpo if settings.credit.step_weight else grpo
+        self._built_in = Hook("credit.function", f"{method.__module__}:{method.__name__}", **offered)
+        self._credit = self._built_in
+        if settings.credit.function:
+            self._credit = Hook("credit.function", settings.credit.function, **offered)
+        self._imitation = {}
+        for name, path in settings.imitation.functions.items():
+            self._imitation[name] = Hook(f"imitation.functions.{name}", path, settings=settings)
+        self._missions = settings.missions
+        self.hooks = [self._credit, *self._imitation.values()]
+
+    def credit(self, groups: Groups, are_ours: list[bool]) -> Credit:
+        """A user's function is for MiniGrid's episodes, and is not given another agent loop's."""
+        if self._credit is self._built_in:
+            return _credit_by(self._built_in, groups)
+        credit: Credit = [[] for _ in groups]
+        for hook, for_ours in ((self._credit, True), (self._built_in, False)):
+            numbers = [number for number, is_ours in enumerate(are_ours) if is_ours == for_ours]
+            given = _credit_by(hook, [groups[number] for number in numbers])
+            for number, group_credit in zip(numbers, given, strict=True):
+                credit[number] = group_credit
+        return credit
+
+    def lessons(self, groups: Groups) -> dict[str, list[Episode]]:
+        """The episodes to imitate, by the name of the function that gave them."""
+        lessons = {}
+        for name, hook in self._imitation.items():
+            episodes = hook(_copy(groups), _ALL) if groups else []
+            if not is_list(episodes) or not all(isinstance(each, Episode) for each in episodes):
+                raise hook.error(f"gave {one_line(repr(episodes), 80)}. It must give a list of episodes.", _ALL)
+            for episode in episodes:
+                if episode.task.split != "train" or self._missions.is_held_out(episode.mission):
+                    raise hook.error(f"gave an episode of {episode.task} that is held out. Leave it out.", _ALL)
+            lessons[name] = list(episodes)
+        return lessons
+
+
+def has_no_signal(group: list[Episode], settings: Settings) -> bool:
+    """Whether, by the rewards, no turn did better or worse than the rest of its group."""
+    method = gigpo if settings.credit.step_weight else grpo
+    (credit,) = method([[episode for episode in group if not episode.error]], settings)
+    return not any(map(any, credit))
+
+
+def _credit_by(hook: Hook, groups: Groups) -> Credit:
+    if not groups:
+        return []
+    given = _copy(groups)
+    as_given = [list(group) for group in given]  # the function may sort its own, and answer in that order
+    by_episode = {}
+    for group, group_credit in zip(given, hook.items(hook(given, _ALL), len(given), "group", _ALL), strict=True):
+        task = group[0].task
+        for episode, values in zip(group, hook.items(group_credit, len(group), "episode", task), strict=True):
+            values = hook.items(values, len(episode.all_turns), "turn", task)
+            by_episode[id(episode)] = [hook.number(value, task) for value in values]
+    for originals, copies in zip(groups, as_given, strict=True):
+        for original, copy in zip(originals, copies, strict=True):
+            if len(by_episode.get(id(copy), ())) != len(original.all_turns):
+                raise hook.error("took episodes or turns out of its groups. It must leave them whole.", original.task)
+    return [[by_episode[id(episode)] for episode in group] for group in as_given]
+
+
+def _copy(groups: Groups) -> Groups:
+    """So that what a function changes reaches no other, and no log."""
+    return [[_copy_of(episode) for episode in group] for group in groups]
+
+
+def _copy_of(episode: Episode) -> Episode:
+    earlier = [_copy_of(attempt) for attempt in episode.earlier]
+    return replace(episode, turns=list(episode.turns), reward_parts=dict(episode.reward_parts), earlier=earlier)
