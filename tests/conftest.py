@@ -1,7 +1,9 @@
+import asyncio
 import gc
 import os
 import subprocess
 import sys
+import threading
 import zipfile
 from functools import cache
 from pathlib import Path
@@ -23,6 +25,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST_FILES = [
     *("test_rehearsal.py", "test_runs.py", "test_warm_start.py", "test_rollout_state_runs.py", "test_cluster.py"),
     *(
+        "test_step.py",
         "test_stock_runs.py",
         "test_picture_runs.py",
         "test_stored_runs.py",
@@ -125,3 +128,21 @@ def quick_children(quick_start):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "executable", stand_in_of([quick_start]))
         yield
+
+
+@pytest.fixture
+def in_background():
+    """Enter an asynchronous context on a loop of its own."""
+    loop, entered = asyncio.new_event_loop(), []
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+
+    def enter(context):
+        entered.append(context)
+        return asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
+
+    yield enter
+    for context in entered:
+        asyncio.run_coroutine_threadsafe(context.__aexit__(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()

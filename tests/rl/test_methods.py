@@ -106,7 +106,7 @@ def test_a_variable_that_would_run_code_is_refused_when_it_is_saved(tmp_path):
     own = methods(with_credit(tmp_path, code))
     variables = HookVariables(own.hooks)
     own.credit([GROUP], [True])
-    with pytest.raises(RunError, match="cannot keep the variable kept of minigrid.credit.function"):
+    with pytest.raises(RunError, match=r"cannot keep the variable kept of minigrid.credit.function"):
         variables.save()
 
 

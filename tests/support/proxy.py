@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 class Proxy:
-    """`fate(data)` decides for each chunk from the server: "pass", "cut", "stall", or seconds of delay."""
+    """`fate(data)` decides for each chunk from the server: "pass", "cut", "stall", seconds of delay, or a coroutine."""
 
     def __init__(self, port, fate=lambda data: "pass"):
         self._port, self.fate = port, fate
@@ -57,7 +57,9 @@ class Proxy:
                 fate = decide(data)
                 if fate == "cut":
                     return
-                if fate != "pass":
+                if asyncio.iscoroutine(fate):
+                    await fate
+                elif fate != "pass":
                     await asyncio.sleep(3600 if fate == "stall" else fate)
                 writer.write(self.rewrite(data))
                 await writer.drain()

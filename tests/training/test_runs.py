@@ -1,10 +1,8 @@
 """verl's real trainer, with Ray, a server and the tiny model. Each start takes about a minute."""
 
-import asyncio
 import os
 import shutil
 import signal
-import threading
 from collections import defaultdict
 from statistics import fmean
 
@@ -297,24 +295,6 @@ def test_a_run_outlives_a_restart_stops_on_an_outage_resumes_and_never_shows_its
     assert "min left" in said and list(run.out_dir.rglob("events.out.tfevents.*"))
     written = b"".join(path.read_bytes() for path in run.out_dir.parent.rglob("*") if path.is_file())
     assert b"ENV_TOKEN" in written and b"open-sesame" not in written + said.encode()
-
-
-@pytest.fixture
-def in_background():
-    """Enter an asynchronous context on a loop of its own."""
-    loop, entered = asyncio.new_event_loop(), []
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-
-    def enter(context):
-        entered.append(context)
-        return asyncio.run_coroutine_threadsafe(context.__aenter__(), loop).result()
-
-    yield enter
-    for context in entered:
-        asyncio.run_coroutine_threadsafe(context.__aexit__(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
 
 
 def test_failed_episodes_and_lone_survivors_are_not_trained_on(tmp_path, server_url, in_background, quick_start):
