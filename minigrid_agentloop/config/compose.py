@@ -77,7 +77,8 @@ class Config:
         parent, _, name = key.rpartition(".")
         with read_write(tree), open_dict(tree):
             del OmegaConf.select(tree, parent)[name]
-        return replace(self, tree=tree, overrides=(*self.overrides, f"~{key}"))
+        # Hydra refuses to delete a null, so the key first gets another value.
+        return replace(self, tree=tree, overrides=(*self.overrides, f"++{key}=0", f"~{key}"))
 
     def spelling_out(self, keys: Sequence[str]) -> Self:
         """The same tree, with overrides that show the values of these keys."""

@@ -20,6 +20,7 @@ from minigrid_agentloop.config.compose import (
     load_config,
 )
 from minigrid_agentloop.config.declaration import Role
+from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.config.hooks import absolute, hook_paths
 from minigrid_agentloop.config.requirements import VISION_TOWER
 from minigrid_agentloop.config.settings import Settings
@@ -27,7 +28,7 @@ from minigrid_agentloop.data.demos import COUNTS, levels_in
 from minigrid_agentloop.data.levels import level_name, level_names, spell_out
 from minigrid_agentloop.data.task_files import SPLITS, task_file
 from minigrid_agentloop.episode.prompts import unfilled_placeholders
-from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import is_installed
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.model_files import is_shrunk, model_name
@@ -38,10 +39,10 @@ from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
 from minigrid_agentloop.storage.inheritance import inherit
-from minigrid_agentloop.storage.run_folder import choose_out_dir, read_run
+from minigrid_agentloop.storage.resuming import values_to_take
+from minigrid_agentloop.storage.run_folder import choose_out_dir, holds_results, read_run
 from minigrid_agentloop.storage.trained import SFT_MODEL, exported_model, read_note
 
-_REWARD_WORKERS = "reward.num_workers"
 # A cluster's workers inherit nothing from this shell. No secret may be listed here, since the config is logged.
 _PASSED_ON = (
     *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"),
@@ -59,32 +60,31 @@ def resolve(
 def resolve_sft(overrides: Sequence[str], rehearsing: bool) -> Config:
     config = _with_demonstrations(_with_starting_model(overrides, CONFIG_DIR, CONFIG_NAME))
     if rehearsing:
-        config = rehearsal_of(config, lambda each: _out_dir(each, prefix="sft_"))
-    return with_derived_values(config, prefix="sft_")
+        config = rehearsal_of(config, lambda each: _out_dir(each, "sft"))
+    return with_derived_values(_with_stored_run(config, "sft"), "sft")
 
 
 def chosen_config(
     overrides: Sequence[str], directory: Path = CONFIG_DIR, name: str = CONFIG_NAME, rehearsing: bool = False
 ) -> Config:
     """All of `train`'s config but the values that follow from others."""
-    config = _with_workable_gap_limit(_with_starting_model(overrides, directory, name))
-    if not rehearsing:
-        return config
-    check_consistency(with_derived_values(config))  # the rehearsal has other sizes, and could hide a mistake in these
-    return rehearsal_of(config, _out_dir)
+    config = _with_starting_model(overrides, directory, name)
+    if rehearsing:
+        config = _with_workable_gap_limit(config)
+        check_consistency(with_derived_values(config))  # the rehearsal has other sizes, and could hide a mistake
+        config = rehearsal_of(config, _out_dir)
+    return _with_workable_gap_limit(_with_stored_run(config, "train"))
 
 
-def with_derived_values(config: Config, prefix: str = "") -> Config:
-    config = config.with_values({"minigrid.levels": level_names(config.settings)})
+def with_derived_values(config: Config, command: str = "train") -> Config:
+    values = {"minigrid.levels": level_names(config.settings), "minigrid.out_dir": str(_out_dir(config, command))}
     if config.settings.val_levels:
-        config = config.with_values({"minigrid.val_levels": level_names(config.settings, "val")})
-    config = config.with_values({"minigrid.out_dir": str(_out_dir(config, prefix))})
+        values["minigrid.val_levels"] = level_names(config.settings, "val")
+    config = config.with_values(values)
     unset = {key: value for key, value in _defaults(config).items() if config.get(key) is None}
-    config = config.with_values(unset | _absolute_paths(config) | _attention(config) | _for_pictures(config))
-    config = config.with_values(_curriculum_levels(config.settings, other_sources(config)))
-    if other_sources(config, SPLITS) and not config.was_given(_REWARD_WORKERS):
-        config = config.with_values({_REWARD_WORKERS: 1})
-    return config.with_values(values_for_mode(config))
+    config = config.with_values(unset | _absolute_paths(config))
+    unless_given = {key: value for key, value in _suitable_values(config).items() if not config.was_given(key)}
+    return config.with_values(unless_given | _curriculum_levels(config) | values_for_mode(config))
 
 
 def _with_starting_model(overrides: Sequence[str], directory: Path, name: str) -> Config:
@@ -100,6 +100,24 @@ def _with_starting_model(overrides: Sequence[str], directory: Path, name: str) -
         config = load_config([*overrides, f"model={TINY}"], directory, name)
     config = replace(config, began_as=note["kind"]).with_values({MODEL: folder})
     return inherit(config, note, Role.WARM_START, warn)
+
+
+def _with_stored_run(config: Config, command: str) -> Config:
+    """A resume keeps what the user does not set, so a default can change without stranding a run."""
+    out_dir = _out_dir(config, command)
+    stored = read_run(out_dir) if holds_results(out_dir) else None
+    if not stored or stored["command"] != command or stored.get("recipe") != config.recipe:
+        return config
+    values = values_to_take(stored, with_derived_values(config, command))
+    changes = [f"{key}={one_line(old, 40)}" for key, (old, new) in values.items() if old != new]
+    if not changes:
+        return config
+    warn(f"Taken from the run in {out_dir}: {', '.join(changes)}. For a new run, choose another minigrid.out_dir.")
+    stored_keys = dict(flatten(stored)).keys()
+    for key in values.keys() - stored_keys:  # an entry of a dictionary, which the run did without
+        config = config.without(key)
+    taken = {key: old for key, (old, _) in values.items() if key in stored_keys}
+    return replace(config.with_values(taken), given=config.given.union(taken))
 
 
 def _with_workable_gap_limit(config: Config) -> Config:
@@ -128,11 +146,13 @@ def _with_demonstrations(config: Config) -> Config:
     for folder, stored in sets.items():
         theirs = Settings.parse(stored["minigrid"])
         for key in ("actions", "text_style", "view", "whole_map", "level_kwargs"):
-            there, here = getattr(theirs.env, key), getattr(ours.env, key)
+            there = getattr(theirs.env, key)
+            here = getattr(ours.env, key)
             if there != here:
                 raise ConfigError(f"{folder} has {key} {there}, and this run {here}. Make the two agree.")
-        for pair in sorted({*ours.missions.held_out} - {*theirs.missions.held_out}):
-            raise ConfigError(f"{folder} may name the {pair}. Make it anew, with this minigrid.missions.held_out.")
+        named = sorted(set(ours.missions.held_out) - set(theirs.missions.held_out))
+        if named:
+            raise ConfigError(f"{folder} may name the {named[0]}. Make it anew, with this minigrid.missions.held_out.")
         if ours.prompt.format == "thought" and theirs.prompt.format != "thought":
             raise ConfigError(f"{folder} holds no thoughts. Leave it out, or add minigrid.prompt.format=action.")
     return config
@@ -148,9 +168,10 @@ def _read_demonstrations(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def _curriculum_levels(settings: Settings, sources: list[str]) -> dict[str, Any]:
-    """`sources` are other agent loops' data sources, which count as levels."""
-    curriculum, url = settings.curriculum, settings.env.url
+def _curriculum_levels(config: Config) -> dict[str, Any]:
+    curriculum = config.settings.curriculum
+    url = config.settings.env.url
+    sources = other_sources(config)  # these count as levels
     for spelling in curriculum.weights.keys() - sources:
         name = level_name(spelling, url)
         if name != spelling:
@@ -162,11 +183,17 @@ def _curriculum_levels(settings: Settings, sources: list[str]) -> dict[str, Any]
     return {"minigrid.curriculum.stages": stages} if stages else {}
 
 
-def _out_dir(config: Config, prefix: str = "") -> Path:
-    kind = f"{'rehearsal_' if config.rehearsing else ''}{prefix}{config.recipe}"
+def _out_dir(config: Config, command: str = "train") -> Path:
+    kind = str(config.recipe)
+    if command == "sft":
+        kind = f"sft_{kind}"
+    if config.rehearsing:
+        kind = f"rehearsal_{kind}"
     model = Path(model_name(config))
+    if model.name == SFT_MODEL:
+        model = model.parent
     settings = config.settings.with_values({"levels": level_names(config.settings)})
-    out_dir = choose_out_dir(settings, kind, model.parent.name if model.name == SFT_MODEL else model.name)
+    out_dir = choose_out_dir(settings, kind, model.name)
     if re.search(r"[*?\[\]]", str(out_dir)):
         raise ConfigError(f"verl would read {out_dir} as a pattern. Choose a minigrid.out_dir without * ? [ or ].")
     return out_dir
@@ -198,14 +225,15 @@ def _absolute_paths(config: Config) -> dict[str, Any]:
     return values
 
 
-def _attention(config: Config) -> dict[str, Any]:
-    has_flash = config.get("trainer.device") == "cuda" and is_installed("flash_attn")
-    return {ATTENTION: "flash_attention_2"} if has_flash and not config.was_given(ATTENTION) else {}
-
-
-def _for_pictures(config: Config) -> dict[str, Any]:
-    values: dict[str, Any] = {"actor_rollout_ref.model.exclude_modules": VISION_TOWER}
-    if config.get(MODEL) == TINY and not is_shrunk(config):
-        values |= {"minigrid.tiny.architecture": "qwen3_vl", "minigrid.env.tile_size": 8}
-    unset = {key: value for key, value in values.items() if not config.was_given(key)}
-    return unset if config.settings.env.has_pictures else {}
+def _suitable_values(config: Config) -> dict[str, Any]:
+    """What this machine, these tasks and this view call for."""
+    values: dict[str, Any] = {}
+    if config.get("trainer.device") == "cuda" and is_installed("flash_attn"):
+        values[ATTENTION] = "flash_attention_2"
+    if other_sources(config, SPLITS):
+        values["reward.num_workers"] = 1
+    if config.settings.env.has_pictures:
+        values["actor_rollout_ref.model.exclude_modules"] = VISION_TOWER
+        if config.get(MODEL) == TINY and not is_shrunk(config):
+            values |= {"minigrid.tiny.architecture": "qwen3_vl", "minigrid.env.tile_size": 8}
+    return values

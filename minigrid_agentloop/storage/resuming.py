@@ -1,10 +1,17 @@
-"""Whether two configs describe the same run. They may differ in how long, where and how fast it goes."""
+"""What a resume takes from the stored run, and whether the two are then the same run.
 
+They may differ in how long, where and how fast they go. A stored config may be anybody's, so only plain values are
+taken from it: what names code, a file, an address or the machine has to be given again.
+"""
+
+import re
 from fnmatch import fnmatch
 from typing import Any
 
+from minigrid_agentloop.config.compose import Config
 from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.dotted_keys import flatten
+from minigrid_agentloop.config.hooks import BUILT_IN
 from minigrid_agentloop.config.settings import Settings
 
 # Our own settings declare whose results they change. These are the other keys that do, or that shape a checkpoint.
@@ -29,12 +36,64 @@ _CRITIC = """
 """
 _PLAYER = "player.model  player.adapter  player.run  player.step  player.weights_written  notebooks"
 _COMPARED = {
-    "train": f"{_MODEL} {_REINFORCEMENT}".split(),
-    "sft": f"{_MODEL} demonstrations".split(),
-    "eval": _PLAYER.split(),
-    "demos": _PLAYER.split(),
+    "train": f"{_MODEL} {_REINFORCEMENT}",
+    "sft": f"{_MODEL} demonstrations",
+    "eval": _PLAYER,
+    "demos": _PLAYER,
 }
-_ONLY_SPEED = (".attn_implementation", ".fused", ".foreach")
+_ONLY_SPEED = "*.attn_implementation  *.fused  *.foreach"
+_ALSO_TAKEN = "trainer.total_training_steps  trainer.test_freq  trainer.save_freq  trainer.v1.trainer_mode"
+_NEVER_TAKEN = """
+    *path  *_files  *_target_  *.custom_chat_template  *.override_config.*  *.optimizer  *.optimizer_impl
+    *.quantization  *.qat.*  trainer.device  trainer.n_gpus_per_node  trainer.nnodes  minigrid.sft.verl_overrides
+"""
+
+
+def values_to_take(stored: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """The stored and the present value of each key that the user has not set, and that is safe to take."""
+    roles = Role[stored["command"].upper()] | Role.INHERITED
+    theirs = Settings.parse(stored["minigrid"])
+    old = _by_full_key(theirs, roles)
+    new = _by_full_key(config.settings, roles)
+    tree = config.resolved()
+
+    # The user also sets some values by way of other keys: verl's limits, a file of instructions, and the mode.
+    stated = _by_full_key(Settings.parse(tree["minigrid"]), roles)
+    left_out = {key for key in new if new[key] != stated.get(key)}
+    if config.settings.prompt.instructions_file:
+        left_out.add("minigrid.prompt.instructions")
+    if config.was_given("trainer.v1.trainer_mode"):
+        left_out.add("algorithm.rollout_correction.rollout_is")
+
+    left_out.update(_by_full_key(config.settings, Role.PRIVATE | Role.PATH))
+    for key, hook in _by_full_key(theirs, Role.CODE).items():
+        if hook is not None and hook not in BUILT_IN:
+            left_out.update([key, key.replace(".functions.", ".weights.")])
+
+    patterns = _compared_patterns(stored)
+    if stored["command"] == "train":
+        patterns += f" {_ALSO_TAKEN}"
+    present = dict(flatten(tree))
+    for key, value in flatten(stored):
+        if key in present and _matches(key, patterns):
+            old[key] = value
+            new[key] = present[key]
+
+    values = {}
+    for key in old | new:
+        is_safe = re.fullmatch(r"[\w.-]+", key, re.ASCII) and _is_plain(old.get(key))
+        if is_safe and key not in left_out and not _matches(key, _NEVER_TAKEN) and not config.was_given(key):
+            values[key] = (old.get(key), new.get(key))
+    return values
+
+
+def _is_plain(value: Any) -> bool:
+    """No escape would keep an interpolation from being read: verl resolves the config in place, and reads it again."""
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    if isinstance(value, str):
+        return "${" not in value and value != "???"
+    return isinstance(value, int | float | None)
 
 
 def differences(stored: dict[str, Any], run: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -43,7 +102,8 @@ def differences(stored: dict[str, Any], run: dict[str, Any]) -> dict[str, tuple[
     Many of verl's keys follow from our settings, so where one of ours differs, it alone is named.
     """
     for identity in (_own_settings, _other_keys):
-        old, new = identity(stored), identity(run)
+        old = identity(stored)
+        new = identity(run)
         changed = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
         if changed:
             return changed
@@ -56,21 +116,36 @@ def identity_of(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _own_settings(run: dict[str, Any]) -> dict[str, Any]:
-    values = Settings.parse(run["minigrid"]).values(Role[run["command"].upper()])
-    if values.get("eval.policy") in ("hf", "vllm"):  # one player, whichever engine runs its weights
-        values["eval.policy"] = "a local model"
-    return {f"minigrid.{key}": value for key, value in values.items()}
+    values = _by_full_key(Settings.parse(run["minigrid"]), Role[run["command"].upper()])
+    if values.get("minigrid.eval.policy") in ("hf", "vllm"):  # one player, whichever engine runs its weights
+        values["minigrid.eval.policy"] = "a local model"
+    return values
 
 
 def _other_keys(run: dict[str, Any]) -> dict[str, Any]:
-    out_dir, values = str(run["minigrid"]["out_dir"]), {}
-    has_critic = run["command"] == "train" and run["algorithm"]["adv_estimator"] == "gae"
-    patterns = ["levels_code", *_COMPARED[run["command"]]] + _CRITIC.split() * has_critic
+    patterns = _compared_patterns(run)
+    values = {}
     for key, value in flatten(run):
-        if any(fnmatch(key, pattern) for pattern in patterns) and not key.endswith(_ONLY_SPEED):
-            # Task files are named from the run's folder, so that it can be moved.
-            values[key] = [str(item).removeprefix(out_dir) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):  # task files are named from the run's folder, so that it can be moved
+            value = [str(item).removeprefix(str(run["minigrid"]["out_dir"])) for item in value]
+        if _matches(key, patterns) and not _matches(key, _ONLY_SPEED):
+            values[key] = value
     return values
+
+
+def _by_full_key(settings: Settings, roles: Role) -> dict[str, Any]:
+    return {f"minigrid.{key}": value for key, value in settings.values(roles).items()}
+
+
+def _compared_patterns(run: dict[str, Any]) -> str:
+    patterns = f"levels_code {_COMPARED[run['command']]}"
+    if run["command"] == "train" and run["algorithm"]["adv_estimator"] == "gae":
+        patterns += _CRITIC
+    return patterns
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatch(key, pattern) for pattern in patterns.split())
 
 
 def cautions_on_resuming(stored: dict[str, Any] | None, run: dict[str, Any], saved_step: int) -> list[str]:
@@ -82,7 +157,10 @@ def cautions_on_resuming(stored: dict[str, Any] | None, run: dict[str, Any], sav
     for key, digest in (digests | stored.get("hook_code", {})).items():
         if run["hook_code"].get(key) != digest:
             cautions.append(f"Warning: the file of minigrid.{key} has changed, so this run may mix two methods.")
-    old, new = (each["trainer"]["total_training_steps"] for each in (stored, run))
+    if stored["minigrid"]["env"]["url"] and not run["minigrid"]["env"]["url"]:
+        cautions.append("Warning: the run had its own server, and goes on with the bundled one. See minigrid.env.url.")
+    old = stored["trainer"]["total_training_steps"]
+    new = run["trainer"]["total_training_steps"]
     if old != new and run["actor_rollout_ref"]["actor"]["optim"]["lr_scheduler_type"] != "constant":
         cautions.append(
             f"Warning: the learning rate's schedule now spans {new} steps instead of {old}, so the rate "

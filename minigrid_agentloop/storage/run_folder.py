@@ -19,8 +19,12 @@ from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import write_text
 from minigrid_agentloop.storage.resuming import differences
 
-CONFIG, METRICS, EPISODES, SUMMARY = "config.yaml", "metrics.jsonl", "episodes.jsonl", "summary.json"
-NOTEBOOKS, GROUPS = "notebooks.jsonl", "groups.jsonl"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+EPISODES = "episodes.jsonl"
+SUMMARY = "summary.json"
+NOTEBOOKS = "notebooks.jsonl"
+GROUPS = "groups.jsonl"
 TINY_FOLDER = "tiny-model"
 _LONGEST_NAME = 60
 FORMAT_VERSION = 1
@@ -63,21 +67,31 @@ def describe_settings(command: str, settings: Settings, out_dir: Path) -> dict[s
 
 def find_log(given: str, key: str) -> Path:
     path = Path(given).expanduser().resolve()
-    path = path / EPISODES if path.is_dir() else path
+    if path.is_dir():
+        path /= EPISODES
     if not path.is_file():
         raise ConfigError(f"There is no {path}. {key} takes an {EPISODES}, or the folder of one.")
     return path
 
 
-def check_same_run(out_dir: Path, run: dict[str, Any]) -> None:
+def holds_results(out_dir: Path) -> bool:
     """A folder in which nothing was logged or saved yet belongs to nobody."""
-    if out_dir.exists() and not out_dir.is_dir():
+    return (out_dir / METRICS).exists() or (out_dir / EPISODES).exists() or any(out_dir.glob("checkpoints/*"))
+
+
+def check_same_run(out_dir: Path, run: dict[str, Any]) -> None:
+    if out_dir.is_file():
         raise ConfigError(f"{out_dir} is a file. Choose another minigrid.out_dir.")
-    _check_nothing_is_lost(out_dir, run["command"])
-    if not any((out_dir / name).exists() for name in (METRICS, EPISODES)) and not any(out_dir.glob("checkpoints/*")):
+    stored = read_run(out_dir)
+    in_the_way = [name for name in (CONFIG, *_WRITTEN_BY[run["command"]]) if (out_dir / name).exists()]
+    if in_the_way and stored is None:
+        raise ConfigError(
+            f"{out_dir / in_the_way[0]} was not written by minigrid-agentloop, and would be lost. "
+            "Move it, or choose another minigrid.out_dir."
+        )
+    if not holds_results(out_dir):
         return
     fix = "Choose another minigrid.out_dir, or delete that folder."
-    stored = read_run(out_dir)
     if stored is None:
         raise ConfigError(f"{out_dir} holds results but no readable {CONFIG}. {fix}")
     if stored["command"] != run["command"]:
@@ -87,19 +101,11 @@ def check_same_run(out_dir: Path, run: dict[str, Any]) -> None:
         for key, (old, new) in differences(stored, run).items()
     ]
     if changes:
-        raise ConfigError(f"{out_dir} holds a different run:{''.join(changes[:5])}\n{fix}")
+        raise ConfigError(
+            f"{out_dir} holds a different run:{''.join(changes[:5])}\n{fix} To resume, give the old values."
+        )
     if run.get("trainer", {}).get("resume_mode") == "disable":
         raise ConfigError(f"{out_dir} holds a run, and trainer.resume_mode=disable would write over it. {fix}")
-
-
-def _check_nothing_is_lost(out_dir: Path, command: str) -> None:
-    """Without a config of ours in the folder, a file by one of our names is somebody else's."""
-    in_the_way = [name for name in (CONFIG, *_WRITTEN_BY[command]) if (out_dir / name).exists()]
-    if in_the_way and read_run(out_dir) is None:
-        raise ConfigError(
-            f"{out_dir / in_the_way[0]} was not written by minigrid-agentloop, and would be lost. "
-            "Move it, or choose another minigrid.out_dir."
-        )
 
 
 def check_same_tasks(out_dir: Path, settings: Settings) -> None:

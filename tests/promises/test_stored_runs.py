@@ -1,4 +1,4 @@
-"""What users stored with the first release opens, resumes, evaluates and exports."""
+"""What users stored with earlier releases opens, resumes, evaluates and exports."""
 
 import json
 import shutil
@@ -16,10 +16,10 @@ from tests.support.commands import command, evaluate
 from tests.support.runs import Run, assert_each_chain_read_its_own_last_rewrite
 
 RELEASE = Path(__file__).parents[1] / "stored/release-0.1"
+SECOND_RELEASE = RELEASE.with_name("release-0.2")
 # The overrides with which they were made.
 SMALL = ["minigrid.tiny.width=32", "minigrid.tiny.layers=1", "minigrid.episode.max_turns=4", "minigrid.rows.val=4"]
 DEMOS = ["minigrid.levels=GoToObjS4", "minigrid.demos.noise=0.2", "minigrid.demos.max_turns=2", "minigrid.rows.val=4"]
-SFT = [*SMALL, "minigrid.sft.demos=demos", "minigrid.sft.epochs=4", "minigrid.sft.save_freq=2"]
 TRAIN = [
     *SMALL,
     *("minigrid.levels=[GoToObjS4,HiddenKey]", "memory=branch", "minigrid.attempts.count=2"),
@@ -44,6 +44,14 @@ def logged(folder):
     return [json.loads(line) for line in (RELEASE / folder / "episodes.jsonl").read_text().splitlines()]
 
 
+def assert_took_a_third_step(run):
+    assert "Resuming from step 2" in run.output and run.steps == [0, 1, 2, 3]
+    moments = read_shards(run.checkpoint(3) / "actor/optim_world_size_1_rank_0.pt")["state"]
+    assert {int(each["step"]) for each in moments.values()} == {3}
+    before, after = (read_weights(run.checkpoint(step) / "actor") for step in (2, 3))
+    assert 1e-4 < max((after[name] - before[name]).abs().max() for name in before) < 1e-3  # one update at 7e-4
+
+
 @pytest.mark.parametrize("folder", ["train", "demos", "eval-sft", "eval-random"])
 def test_every_episode_is_read(folder):
     rewards = [record["reward"] for record in logged(folder)]
@@ -63,14 +71,27 @@ def test_the_training_run_resumes_with_its_notebooks_and_tasks(tmp_path, quick_s
     Path("train").rename(run.out_dir)
     tasks = {path: path.stat().st_mtime_ns for path in run.out_dir.glob("rows/*/*")}
     run.finish("trainer.total_training_steps=3")
-    assert "Resuming from step 2" in run.output and run.steps == [0, 1, 2, 3]
     assert run.episodes[: len(logged("train"))] == logged("train")
     assert_each_chain_read_its_own_last_rewrite(run, steps=3, group_size=4)
-    moments = read_shards(run.checkpoint(3) / "actor/optim_world_size_1_rank_0.pt")["state"]
-    before, after = (read_weights(run.checkpoint(step) / "actor") for step in (2, 3))
-    assert {int(each["step"]) for each in moments.values()} == {3}
-    assert 1e-4 < max((after[name] - before[name]).abs().max() for name in before) < 1e-3  # one update at 7e-4
+    assert_took_a_third_step(run)
     assert tasks == {path: path.stat().st_mtime_ns for path in tasks} != {}
+
+
+@pytest.mark.slow
+def test_the_second_releases_run_needs_none_of_its_overrides_to_resume(tmp_path, quick_start, server_url):
+    run = Run(tmp_path, quick_start, sizes=[])
+    shutil.copytree(SECOND_RELEASE / "train", run.out_dir)
+    run.assert_eval_repeats_validation(2, Path("again"), f"minigrid.env.url={server_url}")
+    assert command("export", f"minigrid.export.run={run.out_dir}", "minigrid.out_dir=now") == 0
+    assert json.loads(Path("now/trained_layouts.json").read_text())["levels"]["UnlockLocal"]
+    assert command("report", str(run.out_dir), "--output", "second.html") == 0
+    assert "UnlockLocal" in Path("second.html").read_text()
+
+    run.finish("trainer.total_training_steps=3", "minigrid.log.train_share=1", "minigrid.log.tokens_every=1")
+    assert_took_a_third_step(run)
+    assert "minigrid.env.actions=skills" in run.output and "norm_adv_by_std_in_grpo=False" in run.output
+    assert [episode["level"] for episode in run.played(3)] == ["UnlockLocal"] * 8
+    assert (run.out_dir / "groups.jsonl").read_text().startswith((SECOND_RELEASE / "train/groups.jsonl").read_text())
 
 
 @pytest.mark.slow
@@ -78,7 +99,7 @@ def test_the_fine_tuning_resumes_and_ends_with_the_releases_weights(quick_childr
     shutil.rmtree("sft/model")
     shutil.rmtree("sft/checkpoints/global_step_3")
     Path("sft/checkpoints/latest_checkpointed_iteration.txt").write_text("2")
-    assert command("sft", *SFT, "minigrid.out_dir=sft") == 0
+    assert command("sft", "minigrid.sft.demos=demos", "minigrid.out_dir=sft") == 0
     assert "Resuming from step 2" in capsys.readouterr().out
     ours, theirs = (load_file(root / "sft/model/model.safetensors") for root in (Path(), RELEASE))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
