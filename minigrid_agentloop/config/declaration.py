@@ -51,7 +51,9 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _name_the_nearest_key(cls, values: Any) -> Any:
-        for key in values if isinstance(values, Mapping) else ():
+        if not isinstance(values, Mapping):
+            return values
+        for key in values:
             if key not in cls.model_fields:
                 raise ValueError(f"there is no key {key!r}.{suggest(str(key), cls.model_fields)}")
         return values

@@ -30,20 +30,21 @@ def arms_of(words: list[str]) -> tuple[list[str], list[Arm]]:
     if not swept:
         raise ConfigError("-m needs a key with several values, such as minigrid.seed=0,1,2.")
     keys = [key_of(words[place]) for place in swept]
-    for place, key in zip(swept, keys, strict=True):
+    labels = [_shortest_ending(key, keys) for key in keys]
+    choices = []  # for each key: its place, its word and its part of the name, for each value
+    for (place, values), key, label in zip(swept.items(), keys, labels, strict=True):
         if key == "minigrid.out_dir":
             raise ConfigError("A sweep takes one minigrid.out_dir, and makes a folder in it for each arm.")
         if key in map(key_of, words[place + 1 :]):
             raise ConfigError(f"{key} is swept, and is then set again. Give it once.")
-    labels = [_shortest_ending(key, keys) for key in keys]
-    choices = [zip(values, _slugs(key, values), strict=True) for key, values in zip(keys, swept.values(), strict=True)]
+        as_typed = words[place].partition("=")[0]
+        choices.append([(place, f"{as_typed}={value}", f"{label}-{slug}") for value, slug in _slugs(key, values)])
     arms = []
     for combination in islice(product(*choices), MAX_ARMS + 1):
-        own, parts = list(words), []
-        for place, label, (value, slug) in zip(swept, labels, combination, strict=True):
-            own[place] = f"{words[place].partition('=')[0]}={value}"
-            parts.append(f"{label}-{slug}")
-        arms.append(Arm("_".join(parts), own))
+        own = list(words)
+        for place, word, _ in combination:
+            own[place] = word
+        arms.append(Arm("_".join(part for _, _, part in combination), own))
     if len(arms) > MAX_ARMS:
         raise ConfigError(f"A sweep may have {MAX_ARMS:,} arms. Split this one.")
     return labels, arms
@@ -71,23 +72,23 @@ def _swept_values(word: str) -> list[str] | None:
 
 def _shortest_ending(key: str, keys: list[str]) -> str:
     parts = key.split(".")
-    endings = (".".join(parts[-length:]) for length in range(1, len(parts) + 1))
-    others = [f".{other}" for other in keys if other != key]
-    return next((ending for ending in endings if not any(each.endswith(f".{ending}") for each in others)), key)
+    for length in range(1, len(parts)):
+        ending = ".".join(parts[-length:])
+        if not any(f".{other}".endswith(f".{ending}") for other in keys if other != key):
+            return ending
+    return key
 
 
-def _slugs(key: str, values: list[str]) -> list[str]:
-    """A part of a folder's name for each value. A path is known by its last part. A URL may hold a secret."""
-    if key.endswith("url"):
-        return [_digest(value) for value in values]
-    plain = [re.sub(r"[^\w.+-]+", "-", Path(value).name).strip("-") for value in values]
-    uses, slugs = Counter(plain), []
-    for value, slug in zip(values, plain, strict=True):
-        if uses[slug] > 1 or not 0 < len(slug) <= _LONGEST_VALUE:
-            slug = f"{slug[:_LONGEST_VALUE]}-{_digest(value)}"
-        slugs.append(slug)
+def _slugs(key: str, values: list[str]) -> list[tuple[str, str]]:
+    """Each value with its part of a folder's name. A path is known by its last part. A URL may hold a secret."""
+    plain = {value: re.sub(r"[^\w.+-]+", "-", Path(value).name).strip("-") for value in values}
+    uses = Counter(plain.values())
+    slugs = []
+    for value, slug in plain.items():
+        digest = hashlib.sha256(value.encode()).hexdigest()[:6]
+        if key.endswith("url"):
+            slug = digest
+        elif uses[slug] > 1 or not 0 < len(slug) <= _LONGEST_VALUE:
+            slug = f"{slug[:_LONGEST_VALUE]}-{digest}"
+        slugs.append((value, slug))
     return slugs
-
-
-def _digest(value: str) -> str:
-    return hashlib.sha256(value.encode()).hexdigest()[:6]

@@ -17,7 +17,8 @@ def with_verls_keys(settings: Settings, tree: DictConfig) -> Settings:
         limit = OmegaConf.select(tree, f"{_ROLLOUT}.{part}_length")
         if limit and limit < (getattr(settings.context, f"max_{part}_tokens") or settings.context.max_tokens):
             changes[f"context.max_{part}_tokens"] = limit
-    settings = settings.with_values(changes) if changes else settings
+    if changes:
+        settings = settings.with_values(changes)
     longest_reply = settings.context.max_response_tokens
     if longest_reply and longest_reply < settings.prompt.reply_budget:
         return settings.with_values({"prompt.max_reply_tokens": longest_reply})
@@ -26,7 +27,8 @@ def with_verls_keys(settings: Settings, tree: DictConfig) -> Settings:
 
 def defaults_for(tree: DictConfig) -> dict[str, Any]:
     """The `minigrid` section that verl's stock config lacks. A sequence may be as long as verl's own are."""
-    section, rollout = Settings().model_dump(mode="json"), OmegaConf.select(tree, _ROLLOUT, default={})
+    section = Settings().model_dump(mode="json")
+    rollout = OmegaConf.select(tree, _ROLLOUT, default={})
     if "prompt_length" in rollout:
         length = rollout.prompt_length + rollout.response_length
         section["context"]["max_tokens"] = min(length, rollout.max_model_len or length)
@@ -39,7 +41,8 @@ def _turn_limits(settings: Settings, tree: DictConfig) -> dict[str, Any]:
     limits = [limit for limit in (replies, observations and observations + 1) if limit]
     if not limits:
         return {}
-    limit, ours = min(limits), settings.episode
+    limit = min(limits)
+    ours = settings.episode
     return {
         "episode.max_turns": min(limit, ours.max_turns or limit),
         "episode.train_max_turns": ours.train_max_turns and min(limit, ours.train_max_turns),
@@ -48,8 +51,12 @@ def _turn_limits(settings: Settings, tree: DictConfig) -> dict[str, Any]:
 
 def _template_arguments(settings: Settings, tree: DictConfig) -> dict[str, Any]:
     given = OmegaConf.select(tree, "data.apply_chat_template_kwargs")
-    arguments: Any = OmegaConf.to_container(given, resolve=True) if given else {}
-    ours = settings.prompt.template_kwargs | ({"enable_thinking": True} if settings.prompt.thinking else {})
+    if not given:
+        return {}
+    arguments: Any = OmegaConf.to_container(given, resolve=True)
+    ours = dict(settings.prompt.template_kwargs)
+    if settings.prompt.thinking:
+        ours["enable_thinking"] = True
     changes = {}
     for name, value in arguments.items():
         if ours.get(name, value) != value:

@@ -46,21 +46,22 @@ def report(check: str, finding: str) -> None:
 
 class Progress:
     def __init__(self, out_dir: Path, levels: list[str], steps: int, verbose: bool, say: Callable[[str], None]) -> None:
-        self._metrics, self._log = out_dir / METRICS, out_dir / LOG
-        self._levels, self._steps, self._verbose, self._say = levels, steps, verbose, say
+        self._metrics = out_dir / METRICS
+        self._log = out_dir / LOG
+        self._levels = levels
+        self._steps = steps
+        self._verbose = verbose
+        self._say = say
         self._log_read = size_of(self._log)
         self._last_line = self._read_last_lines()[-1:]
         self._barren_steps = 0
         self._first_seen: tuple[int, float] | None = None  # a step, and when it was shown
 
     def show_news(self) -> None:
-        text = _read_from(self._log, self._log_read) if self._verbose else b""
-        if text:
+        if self._verbose and (text := _read_from(self._log, self._log_read)):
             self._log_read += len(text)
             self._say(text.decode(errors="replace").rstrip("\n"))
         lines = self._read_last_lines()
-        if lines[-1:] == self._last_line:
-            return
         if not self._last_line:
             news = lines
         elif self._last_line[0] in lines:
@@ -73,32 +74,34 @@ class Progress:
 
     def summary(self) -> str:
         logged = list(read_jsonl(self._metrics)) if self._metrics.exists() else []
-        lines = (
-            [] if any(line.get("train/success") for line in logged) else [f"No training episode succeeded. {_ADVICE}"]
-        )
-        checks = [line for line in logged if "val/success" in line]
-        if not checks:
+        lines = []
+        if not any(line.get("train/success") for line in logged):
+            lines.append(f"No training episode succeeded. {_ADVICE}")
+        validations = [line for line in logged if "val/success" in line]
+        if not validations:
             return "\n".join([*lines, "There was no validation."])
-        first, last = checks[0], checks[-1]
-        since = "" if first is last else f"step {first['step']} -> "
-        lines.append(f"Held-out success, {since}step {last['step']}:")
+        earlier = validations[:-1][:1]  # the first, unless it is the only one
+        last = validations[-1]
+        steps = " -> ".join(f"step {line['step']}" for line in [*earlier, last])
+        lines.append(f"Held-out success, {steps}:")
         for level in self._levels:
             if f"val/{level}/success" in last:
-                before = "" if first is last else f"{first[f'val/{level}/success']:.0%} -> "
-                lines.append(f"  {level}: {before}{_success(last, f'val/{level}')}")
+                rates = [f"{line[f'val/{level}/success']:.0%}" for line in earlier]
+                lines.append(f"  {level}: {' -> '.join([*rates, _success(last, f'val/{level}')])}")
         return "\n".join(lines)
 
     def _show_step(self, line: dict[str, Any]) -> None:
         head = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
         if "train/reward" in line:
-            errors = f"  errors {line['train/errors']:.0f}" if line["train/errors"] else ""
-            gap = f"  log-prob gap {line[LOGPROB_GAP]:.0e}" if line.get(LOGPROB_GAP) is not None else ""
-            seconds = f"  {line['timing_s/step']:.1f} s" if "timing_s/step" in line else ""
-            self._say(
-                f"{head}  success {line['train/success']:4.0%}  reward {line['train/reward']:5.2f}  "
-                f"turns {line['train/turns']:4.1f}  invalid {line['train/unreadable']:3.0%}{gap}{errors}{seconds}"
-                + self._time_left(line["step"])
-            )
+            text = f"{head}  success {line['train/success']:4.0%}  reward {line['train/reward']:5.2f}"
+            text += f"  turns {line['train/turns']:4.1f}  invalid {line['train/unreadable']:3.0%}"
+            if line.get(LOGPROB_GAP) is not None:
+                text += f"  log-prob gap {line[LOGPROB_GAP]:.0e}"
+            if line["train/errors"]:
+                text += f"  errors {line['train/errors']:.0f}"
+            if "timing_s/step" in line:
+                text += f"  {line['timing_s/step']:.1f} s"
+            self._say(text + self._time_left(line["step"]))
         self._warn(line)
         for level in self._levels:
             if f"val/{level}/success" in line:
@@ -106,7 +109,8 @@ class Progress:
 
     def _time_left(self, step: int) -> str:
         """By the clock since the first step that was shown, so validation and saving count too."""
-        first, began = self._first_seen = self._first_seen or (step, time.monotonic())
+        self._first_seen = self._first_seen or (step, time.monotonic())
+        first, began = self._first_seen
         if not first < step < self._steps:
             return ""
         minutes = math.ceil((time.monotonic() - began) / (step - first) * (self._steps - step) / 60)
@@ -131,9 +135,9 @@ class Progress:
         """The whole lines in the end of the file: more than can be written between two looks."""
         if not self._metrics.exists():
             return []
-        with self._metrics.open("rb") as file:
-            start = file.seek(max(0, file.seek(0, 2) - 2**20))
-            return file.read().split(b"\n")[bool(start) : -1]
+        start = max(0, size_of(self._metrics) - 2**20)
+        lines = _read_from(self._metrics, start).split(b"\n")[:-1]
+        return lines[1:] if start else lines
 
 
 def size_of(log: Path) -> int:
@@ -144,8 +148,11 @@ def cause_of_failure(log: Path, start: int, saved_step: int) -> str:
     """Our own last error in the log from `start` on, or else its last lines."""
     text = _read_from(log, start).decode(errors="replace")
     tail = "\n".join(one_line(re.sub(r"\x1b\[[\d;]*m", "", line), 400) for line in text.splitlines()[-_TAIL_LINES:])
-    cause = [f"The trainer failed. {log} ends:\n{tail}", *_OUR_ERROR.findall(text)][-1]
-    return cause + (f"\nThe same command resumes from step {saved_step}." if saved_step else "")
+    errors = _OUR_ERROR.findall(text)
+    cause = errors[-1] if errors else f"The trainer failed. {log} ends:\n{tail}"
+    if saved_step:
+        cause += f"\nThe same command resumes from step {saved_step}."
+    return cause
 
 
 def _read_from(log: Path, start: int) -> bytes:
@@ -155,7 +162,10 @@ def _read_from(log: Path, start: int) -> bytes:
 
 
 def _success(line: dict[str, Any], prefix: str) -> str:
-    errors = f", {line[f'{prefix}/errors']:.0f} of them errors" if line[f"{prefix}/errors"] else ""
+    text = f"{line[f'{prefix}/success']:.0%} of {line[f'{prefix}/episodes']:.0f} episodes"
+    if line[f"{prefix}/errors"]:
+        text += f", {line[f'{prefix}/errors']:.0f} of them errors"
     rates = [f"{rate:.0%}" for name, rate in line.items() if name.startswith(f"{prefix}/success_at_attempt_")]
-    attempts = f" (by attempt: {', '.join(rates)})" if rates else ""
-    return f"{line[f'{prefix}/success']:.0%} of {line[f'{prefix}/episodes']:.0f} episodes{errors}{attempts}"
+    if rates:
+        text += f" (by attempt: {', '.join(rates)})"
+    return text

@@ -1,6 +1,7 @@
 """A run's tasks, whoever made the files, and how far the held-out ones are unseen."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from minigrid_agentloop.client.remote import EnvServer
@@ -14,7 +15,9 @@ from minigrid_agentloop.storage.trained import inherited_layouts, join_layouts
 
 def files_of(config: Config, split: str) -> list[Path]:
     given = config.get(f"data.{split}_files")
-    return [Path(path).expanduser() for path in ([given] if isinstance(given, str) else given)]
+    if isinstance(given, str):
+        given = [given]
+    return [Path(path).expanduser() for path in given]
 
 
 def check_own_task_files(config: Config) -> Iterator[str]:
@@ -50,18 +53,22 @@ def _users_files(config: Config, split: str) -> list[Path]:
 
 async def provide_tasks(config: Config, url: str) -> tuple[dict[str, set[str]], list[str]]:
     """Return the hashes of what will be trained on, by level, and a warning for each level where that was held out."""
-    inherited, missions = inherited_layouts(config.get("actor_rollout_ref.model")), config.settings.missions
+    inherited = inherited_layouts(config.get("actor_rollout_ref.model"))
+    missions = config.settings.missions
     async with EnvServer(url, config.settings.env) as server:
         await prepare_tasks(server, config.settings, config.out_dir, say, inherited)
         training = await starts_by_level(server, files_of(config, "train"), ask=bool(missions.held_out))
         held_out = await starts_by_level(server, files_of(config, "val"))
-    for start in (each for starts in training.values() for each in starts if missions.is_held_out(each.mission)):
-        raise ConfigError(
-            f"Seed {start.task.seed} of {start.task.level} is a training task, and its mission names a held-out pair: "
-            f"{one_line(start.mission, 80)}. Make the file with `prepare` and this minigrid.missions.held_out."
-        )
+    for start in chain(*training.values()):
+        if missions.is_held_out(start.mission):
+            raise ConfigError(
+                f"Seed {start.task.seed} of {start.task.level} is a training task, and its mission names a held-out "
+                f"pair: {one_line(start.mission, 80)}. "
+                "Make the file with `prepare` and this minigrid.missions.held_out."
+            )
     trained_on = {level: hashes_of(starts) for level, starts in training.items()}
-    everything, warnings = join_layouts(trained_on, inherited), []
+    everything = join_layouts(trained_on, inherited)
+    warnings = []
     for level, starts in held_out.items():
         seen = count_seen(starts, everything.get(level, set()))
         if not starts[0].hashes:

@@ -64,19 +64,17 @@ def test_a_recipe_may_change_under_a_run(capsys):
     assert load_config(config.overrides, configs).settings.env == Settings().env
 
 
-@pytest.mark.parametrize(
-    ("override", "complaint"),
-    [
-        (f"{A}.actor.optim.lr=0.5", "optim.lr was 0.0007, and is now 0.5"),
-        ("method=dr_grpo", "loss_agg_mode was token-mean"),
-        ("recipe=l40s", "holds a different run"),
-        ("data.max_prompt_length=512", "max_prompt_tokens was 256, and is now 512"),
-    ],
-)
-def test_what_the_user_sets_is_still_refused(override, complaint):
+def test_what_the_user_sets_is_still_refused():
     store("data.max_prompt_length=256")
-    with pytest.raises(ConfigError, match=complaint):
-        check(resolve([HERE, override]))
+    complaints = {
+        f"{A}.actor.optim.lr=0.5": "optim.lr was 0.0007, and is now 0.5",
+        "method=dr_grpo": "loss_agg_mode was token-mean",
+        "recipe=l40s": "holds a different run",
+        "data.max_prompt_length=512": "max_prompt_tokens was 256, and is now 512",
+    }
+    for override, complaint in complaints.items():
+        with pytest.raises(ConfigError, match=complaint):
+            check(resolve([HERE, override]))
 
 
 def test_nothing_that_runs_or_is_private_is_taken():

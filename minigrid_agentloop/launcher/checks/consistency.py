@@ -28,7 +28,8 @@ def check_consistency(config: Config) -> str:
             raise ConfigError(f"{key} must be a whole number of 1 or more.")
     if not is_ours(config.tree):
         raise ConfigError(f"{MODE} must be one of {', '.join(OUR_MODES)}.{suggest(config.get(MODE), OUR_MODES)}")
-    settings, groups = config.settings, config.get("data.train_batch_size")
+    settings = config.settings
+    groups = config.get("data.train_batch_size")
     found = [*problems(config.tree, settings), *curriculum_problems(settings, settings.levels + other_sources(config))]
     tasks = count_training_tasks(config)
     if tasks is not None and tasks < groups:
@@ -38,5 +39,5 @@ def check_consistency(config: Config) -> str:
         )
     if found:
         raise ConfigError("\n".join(found))
-    steps, size = config.get("trainer.total_training_steps"), config.get(f"{_A}.rollout.n")
-    return f"{steps} steps of {groups} groups of {size} episodes"
+    steps = config.get("trainer.total_training_steps")
+    return f"{steps} steps of {groups} groups of {config.get(f'{_A}.rollout.n')} episodes"

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 from minigrid_agentloop.client import probe
 from minigrid_agentloop.client.remote import EnvServer
@@ -34,7 +35,9 @@ from minigrid_agentloop.policies.sampling import check_tool_parser
 from minigrid_agentloop.rl.rollout_state import open_notebooks
 
 Report = Callable[[str, str], None]
-_SAMPLES_PER_LEVEL, _SAMPLES_FOR_TINY, _SAMPLE_TURNS = 8, 192, 12
+_SAMPLES_PER_LEVEL = 8
+_SAMPLES_FOR_TINY = 192  # over all levels; it learns its words and the reply format from them
+_SAMPLE_TURNS = 12
 _MOST_SESSIONS_PROBED = 64
 
 
@@ -46,7 +49,8 @@ class Findings:
 
 def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
     """Run the checks, quickest first, and stop at the first that fails. `check_packages` comes before them."""
-    settings, tiny = config.settings, config.get(MODEL) == TINY and not is_shrunk(config)
+    settings = config.settings
+    tiny = config.get(MODEL) == TINY and not is_shrunk(config)
     report("batches", check_consistency(config))
     report("ray", check_ray(config))
     for finding in check_own_task_files(config):
@@ -57,13 +61,20 @@ def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
             report("wandb", check_wandb_login())
     rules = Rules.from_settings(settings)
     report("reward", _check_reward(settings))
-    per_level = max(_SAMPLES_PER_LEVEL, tiny * _SAMPLES_FOR_TINY // len(settings.levels))
+    per_level = _SAMPLES_PER_LEVEL
+    if tiny:
+        per_level = max(per_level, _SAMPLES_FOR_TINY // len(settings.levels))
     at_once = config.get("data.train_batch_size") * config.get("actor_rollout_ref.rollout.n")
     samples = asyncio.run(_examine_server(url(), settings, rules, per_level, at_once, report))
 
-    model = _tiny_model(samples, settings) if tiny else inspect_model(config, config.get(MODEL))
-    if config.rehearsing and not tiny:
-        check_vllm_runs_on_a_cpu(model.architecture)
+    if tiny:
+        from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer  # imports torch
+
+        model = ModelFacts(make_tokenizer(samples, settings))
+    else:
+        model = inspect_model(config, config.get(MODEL))
+        if config.rehearsing:
+            check_vllm_runs_on_a_cpu(model.architecture)
     prompt_format = PromptFormat(settings, model.tokenizer)
     report("model", f"{model_name(config)}; its chat template can be joined turn by turn")
     if prompt_format.tools:
@@ -78,12 +89,6 @@ def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
     elif workload:
         report("fit", machine.check_memory(workload))
     return Findings(model, samples)
-
-
-def _tiny_model(samples: list[Episode], settings: Settings) -> ModelFacts:
-    from minigrid_agentloop.models.tiny_tokenizer import make_tokenizer  # imports torch
-
-    return ModelFacts(make_tokenizer(samples, settings))
 
 
 def _check_reward(settings: Settings) -> str:
@@ -149,7 +154,8 @@ def _tokens_needed(prompt_format: PromptFormat, attempt: Episode, message: str, 
 def _check_budgets(
     prompt_format: PromptFormat, model: ModelFacts, samples: list[Episode], memory: MemorySettings
 ) -> str:
-    limit, budget = prompt_format.context.max_tokens, prompt_format.settings.reply_budget
+    limit = prompt_format.context.max_tokens
+    budget = prompt_format.settings.reply_budget
     if model.max_positions and limit > model.max_positions:
         raise ConfigError(f"The model has {model.max_positions} positions. Set minigrid.context.max_tokens to that.")
     codec = prompt_format.require_codec()
@@ -161,7 +167,7 @@ def _check_budgets(
         )
     notice = prompt_format.invalid_action_notice(Reply(""), fallback=None)
     needed = 0
-    for attempt in (attempt for episode in samples for attempt in episode.attempts):
+    for attempt in chain.from_iterable(episode.attempts for episode in samples):
         text = max((turn.observation for turn in attempt.turns), key=len)
         messages = {f"{notice}\n{text}": budget}
         if attempt.rewrite:
