@@ -21,7 +21,7 @@ def run(options: Namespace) -> None:
     parser.add_argument("--rehearse", action="store_true", default=options.rehearse)
     parser.add_argument("--cfg", choices=["job"])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    given = parser.parse_intermixed_args([word for word in options.words[end:] if word != "--"])
+    given = parser.parse_intermixed_args(options.words[end:])
     program = [*options.words[:end], f"--config-dir={given.config_dir.resolve()}", f"--config-name={given.config_name}"]
     config = resolve(given.overrides, given.config_dir, given.config_name, given.rehearse)
     start(config, program, given.dry_run, given.cfg)

@@ -134,7 +134,7 @@ def key_of(override: str) -> str:
 def _stated_model(overrides: list[str], directory: Path, name: str) -> str | None:
     """The model's path, where it can be read off without composing, which is slow."""
     root = _stated_in(directory / f"{name}.yaml")
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for entry in root.get("defaults", ()):
         if isinstance(entry, dict):
             chosen |= entry
