@@ -87,7 +87,10 @@ def run(options: Namespace) -> None:
     if settings.play.log:
         logged, settings = _read_logged(config, settings)
     with server_url(settings.env) as url:
-        viewer = asyncio.run(_replay(url(), settings, logged) if logged else _play(url(), settings, config))
+        if logged:
+            viewer = asyncio.run(_replay(url(), settings, logged))
+        else:
+            viewer = asyncio.run(_play(url(), settings, config))
     if settings.play.gif and viewer.screens:
         save_gif(Path(settings.play.gif).expanduser(), viewer.screens, viewer.mission)
         say(f"Saved {settings.play.gif}")

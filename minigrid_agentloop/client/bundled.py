@@ -11,8 +11,11 @@ from minigrid_agentloop.errors import RunError
 
 class BundledServer:
     def __init__(self, xland_file: str | None = None, levels_file: str | None = None) -> None:
-        files = {"--xland-file": xland_file, "--levels-file": levels_file}
-        flags = ["--port=0", "--stop-with-stdin", *(f"{flag}={path}" for flag, path in files.items() if path)]
+        flags = ["--port=0", "--stop-with-stdin"]
+        if xland_file:
+            flags.append(f"--xland-file={xland_file}")
+        if levels_file:
+            flags.append(f"--levels-file={levels_file}")
         self._process = subprocess.Popen(
             [sys.executable, "-m", "minigrid_agentloop", "serve", *flags],
             stdin=subprocess.PIPE,
@@ -24,12 +27,13 @@ class BundledServer:
 
     def url(self) -> str:
         """Wait until the server listens."""
-        for line in () if self._url else self._process.stdout or ():
+        assert self._process.stdout
+        while not self._url:
+            line = self._process.stdout.readline()
+            if not line:
+                raise RunError("The bundled server did not start. Run `minigrid-agentloop serve` to see why.")
             if line.startswith("Serving on "):
                 self._url = line.split()[-1]
-                break
-        if not self._url:
-            raise RunError("The bundled server did not start. Run `minigrid-agentloop serve` to see why.")
         return self._url
 
     def stop(self) -> None:

@@ -62,9 +62,11 @@ class Connection:
         return None
 
     async def call(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
+        request: dict[str, Any] = {"type": kind}
+        if data is not None:
+            request["data"] = data
         try:
-            answer = await self._exchange({"type": kind} if data is None else {"type": kind, "data": data})
-            return self._unwrap(answer, "state" if kind == "state" else "observation")
+            return self._unwrap(await self._exchange(request), "state" if kind == "state" else "observation")
         except Refused:
             raise
         except BaseException:
@@ -95,7 +97,8 @@ class Connection:
         try:
             text = answer if isinstance(answer, str) else answer.decode()
             message = json.loads(masked_content(text, self._address.token))
-            kind, data = message["type"], dict(message["data"])
+            kind = message["type"]
+            data = dict(message["data"])
         except (ValueError, TypeError, KeyError, RecursionError):
             raise Unreachable("the answer is not an OpenEnv message") from None
         if kind == expected:

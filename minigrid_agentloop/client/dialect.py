@@ -47,24 +47,22 @@ class Dialect:
 
     @classmethod
     def from_schema(cls, settings: EnvSettings, schema: dict[str, Any]) -> Self:
-        if settings.actions == "skills" and schema and LEGAL_ACTIONS not in _properties(schema, "observation"):
-            raise ConfigError(
-                "This server has no skills. Upgrade it, or unset minigrid.env.url to use the bundled one."
-            )
-        if (settings.view != "text" or settings.whole_map) and IMAGE not in _properties(schema, "observation"):
-            raise ConfigError(
-                "This server offers no other view. Upgrade it, or unset minigrid.env.url to use the bundled one."
-            )
+        offers = frozenset(_properties(schema, "observation"))
+        fix = "Upgrade it, or unset minigrid.env.url to use the bundled one."
+        if settings.actions == "skills" and schema and LEGAL_ACTIONS not in offers:
+            raise ConfigError(f"This server has no skills. {fix}")
+        if (settings.view != "text" or settings.whole_map) and IMAGE not in offers:
+            raise ConfigError(f"This server offers no other view. {fix}")
         if settings.blank_pictures and not settings.has_pictures:
             raise ConfigError(f"The view {settings.view} has no picture. Set minigrid.env.blank_pictures=false.")
-        if settings.level_kwargs and "state_hash" not in _properties(schema, "observation"):
+        if settings.level_kwargs and "state_hash" not in offers:
             raise ConfigError("This server may ignore level_kwargs. Give its own arguments as minigrid.env.reset_args.")
         named = settings.text_field if isinstance(settings.text_field, list) else [settings.text_field]
         return cls(
             settings,
             _choose_field(schema, "action", "action_field", settings.action_field),
             [_choose_field(schema, "observation", "text_field", name) for name in named],
-            frozenset(_properties(schema, "observation")),
+            offers,
         )
 
     def plain(self) -> Self:
@@ -74,9 +72,8 @@ class Dialect:
     def reset(self, task: Task, variant: int, extras: Iterable[str] = ()) -> dict[str, Any]:
         """`extras` name optional observation fields. Each is asked for by a reset argument of the same name."""
         settings = self.settings
-        request: dict[str, Any] = dict.fromkeys(
-            settings.level_args, settings.level_template.replace("{level}", task.level)
-        )
+        level = settings.level_template.replace("{level}", task.level)
+        request: dict[str, Any] = dict.fromkeys(settings.level_args, level)
         if settings.seed_arg:
             request[settings.seed_arg] = task.seed
         if variant:
@@ -106,24 +103,14 @@ class Dialect:
         except ValidationError as error:
             field = error.errors()[0]["loc"][0]
             wanted = f"a number within {MAX_REWARD:,.0f} of 0" if field == "reward" else "as OpenEnv has it"
-            raise EpisodeError(
-                f"The server's `{field}` is not {wanted}: {one_line(data.get(str(field)), 40)}"
-            ) from None
+            given = one_line(data.get(str(field)), 40)
+            raise EpisodeError(f"The server's `{field}` is not {wanted}: {given}") from None
         self.gives_rewards |= answer.reward is not None
         if answer.done:
             self._check_ending(answer)
-        fields, max_steps = answer.observation, answer.observation.get("max_steps")
-        legal_actions: tuple[str, ...] = ()
-        steps = 1
-        if self.settings.actions == "skills":
-            try:
-                skills = _Skills.model_validate(fields)
-            except ValidationError:
-                raise EpisodeError(
-                    "The server's answer lacks the lists `legal_actions` and `moves` of skills."
-                ) from None
-            legal_actions, steps = tuple(skills.legal_actions), len(skills.moves)
-        return Observation(
+        fields = answer.observation
+        max_steps = fields.get("max_steps")
+        seen = Observation(
             text=self._text_of(answer),
             mission=_as_text(fields.get(self.settings.mission_field or "") or ""),
             reward=float(answer.reward or 0),
@@ -132,13 +119,12 @@ class Dialect:
             max_steps=max_steps if isinstance(max_steps, int) and max_steps > 0 else None,
             state_hash=_string(fields, "state_hash"),
             layout_hash=_string(fields, "layout_hash"),
-            legal_actions=legal_actions,
-            steps=steps,
             fields=fields,
             picture=self._picture_of(answer),
             info=_info_of(fields),
             things=_things_of(fields),
         )
+        return _with_skills(seen) if self.settings.actions == "skills" else seen
 
     def follows(self, seen: Observation, before: Observation | None, request: dict[str, Any]) -> bool:
         """Whether `seen` can be the answer that comes after `before`. Only our own protocol numbers its steps."""
@@ -148,8 +134,10 @@ class Dialect:
         if before is None:
             return number == 0
         is_xland = str(seen.fields.get("level_name")).startswith("XLand")
-        takes_no_step = is_xland and request[self.action_field] == "done"
-        return number == before.fields.get("step_idx", 0) + (0 if takes_no_step else seen.steps)
+        expected = before.fields.get("step_idx", 0)
+        if not (is_xland and request[self.action_field] == "done"):  # there it takes no step
+            expected += seen.steps
+        return number == expected
 
     def _check_ending(self, answer: _Answer) -> None:
         """A game that broke down also says `done`."""
@@ -175,6 +163,14 @@ class Dialect:
         if texts == {"messages": ""}:  # TextArena's opening is in `prompt`, before there is any message
             return _as_text(fields.get("prompt") or "")
         return "".join(texts.values())
+
+
+def _with_skills(seen: Observation) -> Observation:
+    try:
+        skills = _Skills.model_validate(seen.fields)
+    except ValidationError:
+        raise EpisodeError("The server's answer lacks the lists `legal_actions` and `moves` of skills.") from None
+    return replace(seen, legal_actions=tuple(skills.legal_actions), steps=len(skills.moves))
 
 
 def _info_of(fields: dict[str, Any]) -> dict[str, Any]:

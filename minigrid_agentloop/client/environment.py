@@ -69,7 +69,8 @@ class RemoteEnvironment:
                 asked = time.perf_counter()
                 result = await use(self._connection)
             except (Unreachable, ServerFull) as error:
-                cause, self._connection = error, None
+                cause = error
+                self._connection = None
                 await asyncio.sleep(backoff(failures))
                 self.seconds_queueing += time.perf_counter() - began
             else:

@@ -19,12 +19,10 @@ class SpaceNotFound(NotFound):
     """Hugging Face answers 404 alike for a Space that does not exist and for one that we may not see."""
 
     def __init__(self, route: str, has_token: bool) -> None:
-        private = (
-            "the token in the variable that minigrid.env.token_env names may not read it"
-            if has_token
-            else "needs a Hugging Face token: put one in an environment variable, and that variable's name in "
-            "minigrid.env.token_env"
-        )
+        private = "needs a Hugging Face token: put one in an environment variable, and that variable's name in "
+        private += "minigrid.env.token_env"
+        if has_token:
+            private = "the token in the variable that minigrid.env.token_env names may not read it"
         super().__init__(
             f"{route} gave HTTP 404. Either minigrid.env.url is not the name of an OpenEnv Space, "
             f"or the Space is private and {private}"

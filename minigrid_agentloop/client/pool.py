@@ -13,11 +13,12 @@ from minigrid_agentloop.config.settings import EnvSettings
 # An idle connection holds a session that another worker may be waiting for, so it is not kept for long.
 LINGER_SECONDS = 1.0
 _LINGER_ON_OUR_OWN = 300.0  # the bundled server has sessions to spare, so they last from step to step
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 2.0
 
 
 def backoff(failures: int) -> float:
-    """Seconds to wait after so many failures in a row, with jitter so that workers do not knock in step."""
+    """Seconds to wait after so many failures in a row, with jitter so that workers do not retry in step."""
     return min(_FIRST_PAUSE * 2 ** min(failures, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1.0)
 
 
@@ -28,16 +29,16 @@ class Pool:
         self._settings = settings
         self._idle: dict[Connection, asyncio.TimerHandle] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._line = asyncio.Lock()  # first come, first served; only the head knocks at the server
+        self._line = asyncio.Lock()  # first come, first served; only the head tries to connect
         self._released = asyncio.Event()
         self._failures = 0
-        self._next_knock = 0.0
+        self._next_try = 0.0
         self._gave_up: str | None = None
 
     async def acquire(self) -> Connection:
         if not self._line.locked() and not self._gave_up:
             with suppress(ServerFull, Unreachable):
-                return self._take_idle() or await self._knock()
+                return self._take_idle() or await self._connect()
         async with self._line:
             return await self._wait_for_session()
 
@@ -60,7 +61,7 @@ class Pool:
             if await self._pause():
                 continue
             try:
-                return await self._knock()
+                return await self._connect()
             except ServerFull:
                 last_answer = time.monotonic()
                 if last_answer - waiting_since > settings.queue_timeout:
@@ -77,22 +78,23 @@ class Pool:
         raise ServerDown(self._gave_up)
 
     async def _pause(self) -> bool:
-        """Wait until the next knock is due. Return whether a connection was released first."""
+        """Wait until the next try is due. Return whether a connection was released first."""
         self._released.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._next_knock - time.monotonic()):
+            async with asyncio.timeout(self._next_try - time.monotonic()):
                 await self._released.wait()
         return self._released.is_set()
 
-    async def _knock(self) -> Connection:
+    async def _connect(self) -> Connection:
         try:
             connection = await Connection.open(self._address, self._settings.call_timeout)
         except (ServerFull, Unreachable):
-            if time.monotonic() >= self._next_knock:  # a burst of refusals counts once
-                self._next_knock = time.monotonic() + backoff(self._failures)
+            if time.monotonic() >= self._next_try:  # a burst of refusals counts once
+                self._next_try = time.monotonic() + backoff(self._failures)
                 self._failures += 1
             raise
-        self._failures, self._next_knock = 0, 0.0
+        self._failures = 0
+        self._next_try = 0.0
         return connection
 
     def _take_idle(self) -> Connection | None:

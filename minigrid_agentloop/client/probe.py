@@ -22,7 +22,8 @@ _UNLIKE_LEVELS = ("OpenDoor", "PutNextLocal")
 
 async def check_listening(url: str, settings: EnvSettings) -> None:
     """Where not even a proxy takes the connection, a person who is waiting need not sit out `outage_timeout`."""
-    address, give_up_at = parse_address(url, read_token(settings.token_env)), time.monotonic() + _SECONDS_TO_LISTEN
+    address = parse_address(url, read_token(settings.token_env))
+    give_up_at = time.monotonic() + _SECONDS_TO_LISTEN
     while True:
         try:
             await get_json(address, "/health", _SECONDS_TO_LISTEN)
@@ -65,7 +66,8 @@ async def check_seeds(server: EnvServer, level: str, commands: list[str]) -> str
     elif "state_hash" in (await server.wake()).offers:  # our protocol, and the examples may be a parser's replies
         commands = [command for command in commands if command in COMMANDS]
     commands = commands[:3] or _MOVES
-    first, again = await _traces(server, level, commands), await _traces(server, level, commands)
+    first = await _traces(server, level, commands)
+    again = await _traces(server, level, commands)
     if first != again:
         return _ignored(server, "seed", "plays differently twice from one seed")
     if all(trace == first[0] for trace in first):

@@ -42,8 +42,9 @@ class EnvServer:
 
     async def wake(self, on_wait: Callable[[str], None] = lambda _: None) -> Dialect:
         """Wait for the server to be up, and learn its field names. All callers share one attempt."""
-        self._dialect = self._dialect or asyncio.create_task(self._learn_dialect(on_wait))
-        return self._dialect.result() if self._dialect.done() else await asyncio.shield(self._dialect)
+        if self._dialect is None:
+            self._dialect = asyncio.create_task(self._learn_dialect(on_wait))
+        return await asyncio.shield(self._dialect)
 
     @contextmanager
     def environment(self, *extras: str, plain: bool = False) -> Iterator[RemoteEnvironment]:
@@ -65,8 +66,10 @@ class EnvServer:
 
     async def _learn_dialect(self, on_wait: Callable[[str], None]) -> Dialect:
         settings = self.settings
-        give_up_at, failures = time.monotonic() + settings.outage_timeout, 0
-        may_be_missing, announced = not self._was_up, False
+        give_up_at = time.monotonic() + settings.outage_timeout
+        failures = 0
+        may_be_missing = not self._was_up
+        announced = False
         while True:
             try:
                 return Dialect.from_schema(settings, await self._schema())
@@ -87,7 +90,8 @@ class EnvServer:
 
     async def _schema(self) -> dict[str, Any]:
         """It is empty where the settings name both fields, or the server has none."""
-        address, timeout = self.address, self.settings.call_timeout
+        address = self.address
+        timeout = self.settings.call_timeout
         if not (self.settings.action_field and self.settings.text_field):
             with suppress(NotFound):
                 return await get_json(address, "/schema", timeout)

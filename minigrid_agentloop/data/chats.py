@@ -25,7 +25,9 @@ def write_chats(out_dir: Path, settings: Settings) -> None:
         for episode in with_pictures((episode for _, episode in read_log(out_dir / EPISODES)), settings.env):
             for conversation in conversations_of(episode, Context(prompt_format)):
                 for record in records_of(conversation):
-                    keep(record | ({"tools": prompt_format.tools} if prompt_format.tools else {}))
+                    if prompt_format.tools:
+                        record["tools"] = prompt_format.tools
+                    keep(record)
 
 
 def _trained_places(conversation: Conversation) -> list[int]:

@@ -17,7 +17,8 @@ from minigrid_agentloop.policies.bot import ADVICE, LOST, BotPolicy, BotTeacher
 
 
 async def training_tasks(server: EnvServer, settings: Settings, say: Callable[[str], None]) -> list[Task]:
-    tasks, wanted = [], settings.demos
+    tasks = []
+    wanted = settings.demos
     for level in settings.levels:
         count = wanted.episodes_of.get(level, wanted.episodes)
         train, held_out = await split_level(server, level, count, settings.rows.val, missions=settings.missions)

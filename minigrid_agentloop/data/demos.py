@@ -18,14 +18,16 @@ from minigrid_agentloop.policies.bot import LOST
 from minigrid_agentloop.storage.run_folder import EPISODES
 
 FORMAT_VERSION = 1
-DROPPED, COUNTS = "dropped.jsonl", "demos.json"
+DROPPED = "dropped.jsonl"
+COUNTS = "demos.json"
 _THOUGHT_LABEL = re.compile(r"thought[^\w:]{0,8}:", re.IGNORECASE)
 _ACTION_LABEL = re.compile(r"^[^\w\n]{0,16}action[^\w:]{0,8}:", re.IGNORECASE | re.MULTILINE)
 
 
 class DemoFilter:
     def __init__(self, settings: Settings, prompt_format: PromptFormat) -> None:
-        self._settings, self._missions = settings.demos, settings.missions
+        self._settings = settings.demos
+        self._missions = settings.missions
         self._format = prompt_format
 
     def best_of(self, tries: list[Episode]) -> Episode:
@@ -58,11 +60,13 @@ class DemoSet:
         self._filter = demo_filter
         self._fates: dict[Task, str] = {}
         with rewriting_jsonl(out_dir / EPISODES) as keep:
-            for record, episode in read_log(out_dir / EPISODES) if (out_dir / EPISODES).exists() else ():
-                keep(record)
-                self._fates[episode.task] = "kept"
+            if (out_dir / EPISODES).exists():
+                for record, episode in read_log(out_dir / EPISODES):
+                    keep(record)
+                    self._fates[episode.task] = "kept"
+        dropped = read_jsonl(out_dir / DROPPED) if (out_dir / DROPPED).exists() else []
         with rewriting_jsonl(out_dir / DROPPED) as keep:
-            for record in read_jsonl(out_dir / DROPPED) if (out_dir / DROPPED).exists() else ():
+            for record in dropped:
                 if record["why"] != "error":
                     keep(record)
                     self._fates[Task(record["level"], record["seed"], record["split"])] = record["why"]
@@ -104,8 +108,10 @@ def in_format(episode: Episode, prompt_format: PromptFormat) -> Episode:
 def _thought_in(reply: str) -> str:
     """What stands between `Thought:` and a line that begins with `Action:`."""
     label = _THOUGHT_LABEL.search(reply)
-    action = _ACTION_LABEL.search(reply, label.end()) if label else None
-    return reply[label.end() : action.start()].lstrip(" \n\t*").strip() if label and action else ""
+    if not label:
+        return ""
+    action = _ACTION_LABEL.search(reply, label.end())
+    return reply[label.end() : action.start()].lstrip(" \n\t*").strip() if action else ""
 
 
 def _reworded(turn: Turn, prompt_format: PromptFormat) -> Reply:

@@ -11,7 +11,8 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import read_user_text, write_text
 
 MAX_BYTES = 2**20
-SEED, SHARED = "seed.md", "shared_train.md"
+SEED = "seed.md"
+SHARED = "shared_train.md"
 _OURS = ".written"  # a digest of each text that training wrote, which tells it from a user's edit
 Texts = dict[str, str]  # by file name
 
@@ -45,8 +46,10 @@ class Notebooks:
     def __init__(
         self, folder: Path, names: list[str], settings: MemorySettings, count_tokens: Callable[[str], float]
     ) -> None:
-        self._folder, self._names = folder, names
-        self._settings, self._count_tokens = settings, count_tokens
+        self._folder = folder
+        self._names = names
+        self._settings = settings
+        self._count_tokens = count_tokens
         self._last_read: Texts = {}
         self._at_start: Texts = {}
         self.flawed: list[str] = []  # the files that the last reading had to cut, or could not read
@@ -60,7 +63,8 @@ class Notebooks:
         return texts
 
     def begin_step(self) -> Texts:
-        texts, self._at_start = self.read(), self._last_read
+        texts = self.read()
+        self._at_start = self._last_read
         return texts
 
     def commit(self, changes: Texts) -> None:
@@ -73,11 +77,14 @@ class Notebooks:
         """Undo what training wrote after `saved`. What a user wrote stays."""
         record = self._folder / _OURS
         ours = set(record.read_text().split()) if record.exists() else set()
-
-        def is_due(name: str) -> bool:
-            return _digest(name, self._whole(name)) in ours if (self._folder / name).exists() else bool(saved[name])
-
-        self._write({name: saved[name] for name in saved if is_due(name)})
+        due = {}
+        for name, text in saved.items():
+            if not (self._folder / name).exists():
+                if text:
+                    due[name] = text
+            elif _digest(name, self._whole(name)) in ours:
+                due[name] = text
+        self._write(due)
 
     def _whole(self, name: str) -> str:
         path = next((path for path in (self._folder / name, self._folder / SEED) if path.exists()), None)

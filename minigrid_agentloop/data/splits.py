@@ -16,7 +16,8 @@ from minigrid_agentloop.episode.types import FIRST_SEED, Task
 from minigrid_agentloop.errors import ConfigError
 
 # A search ends when, after this many seeds, fewer than one in SEEDS_FOR_EACH_TASK was usable.
-_FAIR_TRIAL, SEEDS_FOR_EACH_TASK = 128, 10
+_FAIR_TRIAL = 128
+SEEDS_FOR_EACH_TASK = 10
 _SEEDS_FOR_EACH_MISSION = 500
 _ANY_MISSION = MissionSettings()
 _AT_ONCE = 16
@@ -113,14 +114,15 @@ async def choose_starts(
             if not avoid:
                 raise ConfigError(f"The server refused {tried - len(starts)} of {tried} seeds of {level}.")
             states = {each for each in avoid if not each.startswith(_LAYOUT)}
-            return await choose_starts(
-                server, level, split, count, states if len(states) < len(avoid) else (), missions
-            )
+            if len(states) == len(avoid):  # even they leave too few seeds
+                states = set()
+            return await choose_starts(server, level, split, count, states, missions)
         size = min(_AT_ONCE, count - len(starts))
         found = await find_starts(server, [Task(level, FIRST_SEED[split] + tried + n, split) for n in range(size)])
         if found and not found[0].hashes and not missions.held_out:  # nothing to compare, so spare the other resets
             return [Start(task) for task in tasks(level, split, count)]
         admitted = [start for start in found if missions.admits(start.mission, split)]
         starts += [start for start in admitted if not count_seen([start], avoid)]
-        tried, other_missions = tried + size, other_missions + len(found) - len(admitted)
+        tried = tried + size
+        other_missions = other_missions + len(found) - len(admitted)
     return starts

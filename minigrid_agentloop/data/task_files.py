@@ -38,7 +38,8 @@ async def prepare_tasks(
     trained_on: Mapping[str, set[str]],
 ) -> None:
     """Write the files of each level that are missing, damaged, or made from other settings or by another server."""
-    rows, missions = settings.rows, settings.missions
+    rows = settings.rows
+    missions = settings.missions
     for level in settings.all_levels:
         (first,) = await choose_starts(server, level, "val", 1)
         seen = trained_on.get(level, set())
@@ -46,7 +47,9 @@ async def prepare_tasks(
         source |= rows.model_dump() | {"avoided": zlib.crc32(" ".join(sorted(seen)).encode())}
         if missions.held_out:
             source["missions"] = missions.model_dump()
-        for split in (each for each in SPLITS if level in settings.levels_for(each)):
+        for split in SPLITS:
+            if level not in settings.levels_for(split):
+                continue
             path = task_file(out_dir, level, split)
             if _was_edited(path, split):
                 say(f"{path} was edited, and is used as it is. Delete it to have it made anew.")
@@ -59,7 +62,7 @@ async def prepare_tasks(
 
 
 def is_our_task(row: Mapping[str, Any]) -> bool:
-    """A row of the first release names no agent loop."""
+    """A row in an older file names no agent loop."""
     if row.get("agent_name"):
         return row["agent_name"] == LOOP
     return isinstance(row.get("extra_info"), dict) and None not in map(row["extra_info"].get, ("level", "seed"))
@@ -67,7 +70,8 @@ def is_our_task(row: Mapping[str, Any]) -> bool:
 
 def read_tasks(path: str | Path) -> tuple[list[Start], Counter[str]]:
     """Return our tasks, and the number of other agent loops' tasks by their data source."""
-    starts, others = [], Counter[str]()
+    starts = []
+    others = Counter[str]()
     try:
         for row in _read_rows(Path(path).expanduser()):
             if is_our_task(row):

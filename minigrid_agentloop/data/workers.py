@@ -34,7 +34,8 @@ async def work_through(
     tasks: Sequence[Job], play_and_keep: Callable[[Job], Awaitable[str | None]], at_once: int, done_before: int
 ) -> None:
     """`play_and_keep` returns its episode's error, if there was one."""
-    waiting, errors_in_a_row = list(reversed(tasks)), 0
+    waiting = list(reversed(tasks))
+    errors_in_a_row = 0
 
     async def work() -> None:
         nonlocal errors_in_a_row

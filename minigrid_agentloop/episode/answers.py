@@ -48,7 +48,9 @@ def without_thoughts(reply: str) -> str:
         elif start is not None:
             kept.append(reply[start : marker.start()])
             start = None
-    return "\n".join([*kept, "" if start is None else reply[start:]]).strip()
+    if start is not None:
+        kept.append(reply[start:])
+    return "\n".join(kept).strip()
 
 
 def own_turn(text: str, answered_at: int) -> str:
@@ -90,5 +92,7 @@ def _arguments(text: str) -> Answer | None:
 
 def _tool_names(text: str) -> Answer | None:
     """Where each command is a tool of its own."""
-    names = _TOOL_NAME.findall(text) if '"arguments"' in text or '"parameters"' in text else []
+    if '"arguments"' not in text and '"parameters"' not in text:
+        return None
+    names = _TOOL_NAME.findall(text)
     return Answer("\n".join(names)) if names else None

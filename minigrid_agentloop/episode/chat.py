@@ -34,9 +34,12 @@ class ChatCodec:
                 "This view has pictures, and the model reads only text. Choose a vision model, such as "
                 "Qwen/Qwen3-VL-4B-Instruct, or set minigrid.env.view=text or grid."
             )
-        self._template, self._has_tools = Template(tokenizer, template_kwargs), "tools" in template_kwargs
+        self._template = Template(tokenizer, template_kwargs)
+        self._has_tools = "tools" in template_kwargs
         self.processor: Any = tokenizer if pictures else None
-        self.tokenizer = tokenizer = tokenizer.tokenizer if is_processor(tokenizer) else tokenizer
+        if is_processor(tokenizer):
+            tokenizer = tokenizer.tokenizer
+        self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         # Qwen3's <think> and <tool_call> steer the model, though they are not flagged as special.
         self._control = {
@@ -71,9 +74,12 @@ class ChatCodec:
         ids: list[int] = []
         for shown, reply in [*earlier, (message, None)]:
             glue = self._glue_of(shown)
-            lead = ("", "", glue.after_reply) if ids else (glue.before_system, instructions, glue.before_first_message)
+            if ids:
+                pieces = [self._with_picture(glue.after_reply, shown)]
+            else:
+                pieces = [glue.before_system, instructions, self._with_picture(glue.before_first_message, shown)]
             ending = glue.before_earlier_reply if reply else glue.before_reply
-            ids += self._encode(*lead[:2], self._with_picture(lead[2], shown), glue.escaped(shown.text), ending)
+            ids += self._encode(*pieces, glue.escaped(shown.text), ending)
             if reply:
                 ids += self._as_history(self.reply_ids(reply))
         return ids
@@ -92,10 +98,14 @@ class ChatCodec:
         call = only_call(reply) if self._has_tools else None
         if call:
             thought, thought_end, _ = text.rpartition(_THINK_END)
-            text = (f"{thought}{thought_end}\n\n" if thought_end else "") + self.write_call(call)
+            text = self.write_call(call)
+            if thought_end:
+                text = f"{thought}{thought_end}\n\n{text}"
         if self._opened_thought and "think>" not in reply.text and not reply.cut_off:
             text = f"{_THINK_END}\n\n{text}"  # the prompt has opened a thought, and an answer belongs after it
-        return [*self.written_ids(text), *([] if reply.cut_off else [self.end_id])]
+        if reply.cut_off:
+            return list(self.written_ids(text))
+        return [*self.written_ids(text), self.end_id]
 
     def written_ids(self, text: str) -> Sequence[int]:
         """The ids of a text that is the model's own."""
@@ -103,7 +113,8 @@ class ChatCodec:
 
     def with_single_placeholders(self, ids: Sequence[int], pictures: Iterable[bytes]) -> list[int]:
         """For vLLM, which expands each picture's placeholder itself."""
-        single, start = list(ids), 0
+        single = list(ids)
+        start = 0
         for picture in pictures:
             run = list(self._encode(self._placeholders(open_picture(picture).size)))
             while single[start : start + len(run)] != run:
@@ -133,8 +144,9 @@ class ChatCodec:
         self._glue = {(False, False): plain}  # by whether a message is a tool's result, and has a picture
         if self.processor:
             self._glue[False, True] = self._template.user_glue(with_picture=True)
-        for _, with_picture in list(self._glue) if self._has_tools else ():
-            self._glue[True, with_picture] = self._template.tool_glue(with_picture, self._end_token)
+        if self._has_tools:
+            for _, with_picture in list(self._glue):
+                self._glue[True, with_picture] = self._template.tool_glue(with_picture, self._end_token)
         for (_, with_picture), glue in self._glue.items():
             if with_picture and glue.after_reply.count(self.processor.image_token) != 1:
                 raise ConfigError(
@@ -162,7 +174,9 @@ class ChatCodec:
 
     def _as_history(self, ids: Sequence[int]) -> list[int]:
         """Trim an earlier reply as the template would, by slicing its ids."""
-        kept = list(ids[:-1] if ids[-1] in self.stop_ids else ids) if ids else []
+        kept = list(ids)
+        if kept and kept[-1] in self.stop_ids:
+            kept.pop()
         if self._dropped_thought_end in kept:
             kept = kept[len(kept) - kept[::-1].index(self._dropped_thought_end) :]
             while kept and not self.tokenizer.decode(kept[:1]).strip("\n"):
@@ -174,10 +188,11 @@ class ChatCodec:
         chunks = [""]
         for index, piece in enumerate(pieces):
             start = 0
-            for match in self._control_starts.finditer(piece) if index % 2 else ():
-                chunks[-1] += piece[start : match.start() + 1]
-                chunks.append("")
-                start = match.start() + 1
+            if index % 2:
+                for match in self._control_starts.finditer(piece):
+                    chunks[-1] += piece[start : match.start() + 1]
+                    chunks.append("")
+                    start = match.start() + 1
             chunks[-1] += piece[start:]
         return tuple(token for chunk in chunks for token in self.tokenizer.encode(chunk, add_special_tokens=False))
 

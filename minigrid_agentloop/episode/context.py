@@ -1,6 +1,7 @@
 """What the model sees. One growing sequence until a limit; then a new one that starts with the last few turns."""
 
 import json
+import math
 from collections import deque
 from dataclasses import dataclass, field, replace
 
@@ -44,7 +45,8 @@ class Context:
         self._codec = prompt_format.codec
         self._limits = prompt_format.context
         self._recent: deque[tuple[Message, Reply]] = deque(maxlen=self._limits.keep_turns)
-        self._heading, self._message = "", Message("")
+        self._heading = ""
+        self._message = Message("")
         self._awaits_result = False  # of a tool call
         self._reply_budget = 0
         self._tokens_per_estimated = 1.0
@@ -59,7 +61,8 @@ class Context:
 
     def show(self, observation: str, reply_budget: int | None = None, picture: bytes | None = None) -> Conversation:
         """Add an observation, and return the conversation that now ends in a prompt for the reply to it."""
-        text, usual_budget = observation.strip(), self._format.settings.reply_budget
+        text = observation.strip()
+        usual_budget = self._format.settings.reply_budget
         if not self._codec:
             text = text if text or picture else _BLANK
             reply_budget = max(reply_budget or 0, usual_budget)  # an endpoint is never given less than the usual
@@ -94,26 +97,30 @@ class Context:
         return self._tokens_per_estimated * self._estimate(messages) <= self._room_for_prompt
 
     def _extend(self) -> bool:
-        conversation, message = self._conversation, self._message
+        conversation = self._conversation
+        message = self._message
         if not conversation.replies or len(conversation.replies) == self._limits.max_turns:
             return False
-        messages, start = with_message(conversation.messages, message), len(conversation.token_ids)
+        messages = with_message(conversation.messages, message)
+        start = len(conversation.token_ids)
         if self._codec:
             ids = self._codec.continuation(conversation.token_ids[-1], message)
-            length, response_start = len(conversation.token_ids) + len(ids), conversation.replies[0][0]
-            response = length - response_start + self._reply_budget
-            if length > self._room_for_prompt or response > (self._limits.max_response_tokens or response):
+            length = len(conversation.token_ids) + len(ids)
+            response = length - conversation.replies[0][0] + self._reply_budget
+            if length > self._room_for_prompt or response > (self._limits.max_response_tokens or math.inf):
                 return False
             conversation.token_ids += ids
         elif not self._fits_by_estimate(messages):
             return False
-        conversation.messages, conversation.last_text = messages, message.text
+        conversation.messages = messages
+        conversation.last_text = message.text
         if message.picture:
             conversation.pictures.append((start, message.picture))
         return True
 
     def _start_conversation(self) -> Conversation:
-        recent, limits = list(self._recent), self._limits
+        recent = list(self._recent)
+        limits = self._limits
         room = min(self._room_for_prompt, limits.max_prompt_tokens or limits.max_tokens)
         for dropped in range(len(recent) + 1):
             conversation = self._conversation_after(recent[dropped:])

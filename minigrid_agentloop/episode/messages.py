@@ -7,7 +7,9 @@ from minigrid_agentloop.episode.prompts import CHARACTERS_PER_TOKEN
 from minigrid_agentloop.episode.types import Call, Message
 
 Chat = list[dict[str, Any]]
-_TOKENS_AROUND_A_MESSAGE, _TOKENS_OF_A_CALL, _TOKENS_OF_A_PICTURE = 8, 24, 256
+_TOKENS_AROUND_A_MESSAGE = 8
+_TOKENS_OF_A_CALL = 24
+_TOKENS_OF_A_PICTURE = 256
 
 
 def with_message(chat: Chat, message: Message) -> Chat:
@@ -35,8 +37,12 @@ def assistant_message(text: str, call: Call | None, place: int) -> dict[str, Any
 def estimate_tokens(chat: Chat) -> float:
     total = 0.0
     for message in chat:
-        total += _TOKENS_AROUND_A_MESSAGE + _TOKENS_OF_A_CALL * ("tool_calls" in message)
+        total += _TOKENS_AROUND_A_MESSAGE
+        if "tool_calls" in message:
+            total += _TOKENS_OF_A_CALL
         content = message["content"]
-        for part in content if isinstance(content, list) else [{"text": content}]:
+        if isinstance(content, str):
+            content = [{"text": content}]
+        for part in content:
             total += len(part["text"]) / CHARACTERS_PER_TOKEN if "text" in part else _TOKENS_OF_A_PICTURE
     return total

@@ -120,7 +120,8 @@ def _as_skill(line: str) -> str | None:
 def _matches(line: str, pattern: re.Pattern[str]) -> set[str]:
     """Each as it is written where the pattern takes that, and else in lower case."""
     found = [*pattern.finditer(line), *pattern.finditer(line.translate(_LOWER_CASE))]
-    matches, end = set(), 0
+    matches = set()
+    end = 0
     for match in sorted(found, key=lambda match: (match.start(), -match.end())):
         if match[0] and match.start() >= end:
             matches.add(match[0])
@@ -182,7 +183,9 @@ def _read_block(lines: list[str]) -> tuple[list[str], list[str]]:
         read = _read_list(line)
         if not read:
             is_same_list = number and line.startswith(_ITEM) and lines[number - 1].startswith(_ITEM)
-            return ([], lines) if is_same_list else (commands, lines[number:])  # part of a plan is not the plan
+            if is_same_list:  # part of a plan is not the plan
+                return [], lines
+            return commands, lines[number:]
         commands += read
     return commands, []
 
@@ -194,7 +197,9 @@ def _read_answer(answer: Answer, cut_off: bool) -> list[str]:
         is_unfinished = cut_off and len(lines) == 1 and not answer.after
         if _UNSETTLED.search(lines[0]) or (lines[0].startswith(_ITEM) and len(lines) > 1):
             return []
-        commands = _read_list(_EXPLANATION.sub("", lines[0])) or ([] if is_unfinished else _read_prose(lines[0]))
+        commands = _read_list(_EXPLANATION.sub("", lines[0]))
+        if not commands and not is_unfinished:
+            commands = _read_prose(lines[0])
         rest = lines[1:]
     after = "\n".join([*rest, answer.after]).strip()
     if _SECOND_THOUGHT.search(after) and (cut_off or _names_another(after, commands)):
@@ -208,7 +213,8 @@ def _read_answer(answer: Answer, cut_off: bool) -> list[str]:
 def _read_unlabelled(text: str, cut_off: bool) -> list[str]:
     lines = _without_recaps(text.strip().splitlines())
     _, earlier = _read_block(lines[::-1])
-    commands, others = _read_block(lines[len(earlier) :])[0], earlier
+    commands, _ = _read_block(lines[len(earlier) :])
+    others = earlier
     if not commands:
         commands, others = _read_block(lines)
         meant_later = {command for _, found in _firm_clauses("\n".join(others)) for command in found}
@@ -216,13 +222,15 @@ def _read_unlabelled(text: str, cut_off: bool) -> list[str]:
             return []
     if any(set(_read_list(line)) - set(commands) for line in others):  # a list that other lines break up
         return []
-    # Talk that never reached its end has not decided anything.
-    return commands or ([] if cut_off else _read_prose("\n".join(lines)))
+    if commands or cut_off:  # talk that never reached its end has not decided anything
+        return commands
+    return _read_prose("\n".join(lines))
 
 
 def _without_recaps(lines: list[str]) -> list[str]:
     """Leave out each heading such as "my earlier moves:", and the commands that are listed under it."""
-    kept, in_recap = [], False
+    kept = []
+    in_recap = False
     for line in lines:
         is_heading = line.endswith(":") and bool(_RECAP_HEADING.search(line))
         in_recap = is_heading or (in_recap and (line.startswith((_ITEM, "(")) or bool(_read_list(line))))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from minigrid_agentloop.config.hooks import Hook, hook_paths
 from minigrid_agentloop.config.settings import AttemptSettings, EpisodeSettings, MemorySettings, Settings
 from minigrid_agentloop.episode.actions import FORWARD
 from minigrid_agentloop.episode.context import Context
@@ -43,6 +44,9 @@ class Rules:
 
     @classmethod
     def from_settings(cls, settings: Settings, tokenizer: Any = None, end_ids: Sequence[int] = ()) -> Self:
+        for key, path in hook_paths(settings).items():
+            if key.startswith("prompt."):
+                Hook(key, path)  # a wrong name is found before a model is loaded
         prompt_format = PromptFormat(settings, tokenizer, end_ids)
         return cls(prompt_format, settings.episode, Reward(settings.reward), settings.attempts, settings.memory)
 

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def to_record(episode: Episode) -> dict[str, Any]:
-    return {
+    record = {
         "format_version": FORMAT_VERSION,
         "level": episode.task.level,
         "seed": episode.task.seed,
@@ -29,7 +29,8 @@ def to_record(episode: Episode) -> dict[str, Any]:
         "layout": episode.layout,
         "turns": [_turn_fields(turn) for turn in episode.turns],
         "final_observation": episode.final_observation,
-    } | _memory_fields(episode)
+    }
+    return record | _memory_fields(episode)
 
 
 def _turn_fields(turn: Turn) -> dict[str, Any]:
@@ -53,7 +54,9 @@ def _turn_fields(turn: Turn) -> dict[str, Any]:
 
 def _move_fields(move: Move) -> dict[str, Any]:
     fields = {"command": move.command, "reward": move.reward, "wasted": move.wasted}
-    return fields if move.steps == 1 else fields | {"steps": move.steps}
+    if move.steps != 1:
+        fields["steps"] = move.steps
+    return fields
 
 
 def _memory_fields(episode: Episode) -> dict[str, Any]:
@@ -138,6 +141,9 @@ class _Rewrite(_Exchange):
     budget: int
     notebook: str
 
+    def to_rewrite(self) -> Rewrite:
+        return Rewrite(self.request, self.to_reply(), self.budget, self.notebook)
+
 
 class _Record(_Fields):
     format_version: int
@@ -165,7 +171,6 @@ class _Record(_Fields):
         return self
 
     def to_episode(self) -> Episode:
-        rewrite = self.rewrite
         if self.turns and "reward" not in self.turns[-1].model_fields_set:  # older logs have only the episode's
             self.turns[-1].reward = self.reward or 0.0
         return Episode(
@@ -178,7 +183,7 @@ class _Record(_Fields):
             reward_parts=self.reward_parts,
             error=self.error,
             notebook=self.notebook,
-            rewrite=Rewrite(rewrite.request, rewrite.to_reply(), rewrite.budget, rewrite.notebook) if rewrite else None,
+            rewrite=self.rewrite.to_rewrite() if self.rewrite else None,
             earlier=[attempt.to_episode() for attempt in self.earlier],
             variant=self.variant,
             continues=self.continues,

@@ -63,7 +63,8 @@ def _exchanges(attempt: Episode) -> Iterator[tuple[str, bytes | None, Reply, int
 
 def _mark_replies(conversation: Conversation, codec: ChatCodec) -> TokenSequence:
     ids = conversation.token_ids
-    mask, logprobs = [0] * len(ids), [0.0] * len(ids)
+    mask = [0] * len(ids)
+    logprobs = [0.0] * len(ids)
     trained = [(start, reply) for start, reply in conversation.replies if reply.trained]
     first = trained[0][0]
     allowed_ids: list[tuple[int, Sequence[int]]] = []

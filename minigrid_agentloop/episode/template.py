@@ -41,9 +41,10 @@ class Template:
     def user_glue(self, with_picture: bool) -> Glue:
         glue = self._render_turns(_MARKER, [_MARKER] * 3, with_picture).split(_MARKER)
         samples = ["One.", "Two.", "Three.", "Four.", "Five."]
-        if len(glue) != 5 or self._render_turns("Zero.", samples, with_picture) != "".join(
-            piece + text for piece, text in zip([*glue[:4], *glue[2:]], ["Zero.", *samples, ""], strict=True)
-        ):
+        # A later turn must have the glue of the second.
+        pieces = zip([*glue[:4], *glue[2:]], ["Zero.", *samples, ""], strict=False)
+        expected = "".join(piece + text for piece, text in pieces)
+        if len(glue) != 5 or self._render_turns("Zero.", samples, with_picture) != expected:
             raise ConfigError(
                 "This model's chat template does not write each turn the same way, so its turns cannot be "
                 f"joined exactly. {_FIX}."
@@ -51,7 +52,9 @@ class Template:
         return Glue(*glue)
 
     def tool_glue(self, with_picture: bool, end_token: str) -> Glue:
-        first, user, call = _message("user", _MARKER, with_picture), self.user_glue(with_picture), Call("drop")
+        first = _message("user", _MARKER, with_picture)
+        user = self.user_glue(with_picture)
+        call = Call("drop")
         result = _message("tool", _MARKER, with_picture)
         as_last = self._render(_MARKER, [first, _calling(call), result]).split(_MARKER)
         as_earlier = self._around_a_call(call, with_picture)
@@ -78,7 +81,8 @@ class Template:
 
     def _around_a_call(self, call: Call, with_picture: bool) -> list[str]:
         """The glue of a conversation that has gone on after a call. The third piece holds the call."""
-        user, result = _message("user", _MARKER, with_picture), _message("tool", _MARKER, with_picture)
+        user = _message("user", _MARKER, with_picture)
+        result = _message("tool", _MARKER, with_picture)
         glue = self._render(_MARKER, [user, _calling(call), result, _message("assistant", _MARKER), user])
         pieces = glue.split(_MARKER)
         if len(pieces) != 6 or call.name not in pieces[2]:
@@ -94,7 +98,8 @@ class Template:
     def _render(self, instructions: str, turns: Sequence[dict[str, Any]]) -> str:
         content = turns[0]["content"]
         has_picture = isinstance(content, list)
-        joined = _message("user", f"{instructions}\n\n{content[1]['text'] if has_picture else content}", has_picture)
+        text = content[1]["text"] if has_picture else content
+        joined = _message("user", f"{instructions}\n\n{text}", has_picture)
         for messages in ([_message("system", instructions), *turns], [joined, *turns[1:]]):
             try:
                 return self._tokenizer.apply_chat_template(
@@ -113,7 +118,10 @@ def is_processor(tokenizer: Any) -> bool:
 
 def _message(role: str, text: str, with_picture: bool = False) -> dict[str, Any]:
     content = [{"type": "image"}, {"type": "text", "text": text}] if with_picture else text
-    return {"role": role, "content": content} | ({"tool_call_id": _CALL_ID} if role == "tool" else {})
+    message = {"role": role, "content": content}
+    if role == "tool":
+        message["tool_call_id"] = _CALL_ID
+    return message
 
 
 def _calling(call: Call) -> dict[str, Any]:

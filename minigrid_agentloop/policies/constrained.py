@@ -23,7 +23,8 @@ Draw = Callable[[list[int], list[int]], Awaitable[Drawn]]  # from the ids so far
 
 
 async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Reply:
-    codec, budget = prompt_format.require_codec(), prompt_format.settings.reply_budget
+    codec = prompt_format.require_codec()
+    budget = prompt_format.settings.reply_budget
     actions = {tuple(codec.reply_ids(Reply(prompt_format.write_reply([action])))): action for action in prompt.choices}
     longest = max(actions, key=len)
     if len(longest) > budget:
@@ -31,7 +32,8 @@ async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Rep
     tree = _Tree(prompt.token_ids, actions, draw)
 
     ids: Ids = ()
-    logprobs, allowed = [], []
+    logprobs = []
+    allowed = []
     while ids not in actions:
         token, table = await tree.step(ids)
         logprobs.append(table[token])
@@ -44,7 +46,9 @@ async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Rep
 
 class _Tree:
     def __init__(self, prompt_ids: list[int], actions: dict[Ids, str], draw: Draw) -> None:
-        self._prompt_ids, self._actions, self._draw = prompt_ids, actions, draw
+        self._prompt_ids = prompt_ids
+        self._actions = actions
+        self._draw = draw
         self._drawn: dict[Ids, Drawn] = {}
         self.branches: dict[Ids, list[int]] = defaultdict(list)
         for ids in actions:

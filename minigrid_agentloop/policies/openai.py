@@ -177,15 +177,19 @@ def _read(answer: bytes, with_calls: bool = False) -> Reply:
         completion = _Completion.model_validate(json.loads(answer))
     except (ValueError, RecursionError):
         raise httpx.DecodingError("the answer held no completion") from None
-    choice, usage = completion.choices[0], completion.usage
-    message, cut_off = choice.message, choice.finish_reason == "length"
+    choice = completion.choices[0]
+    usage = completion.usage
+    message = choice.message
+    cut_off = choice.finish_reason == "length"
     if choice.finish_reason == "content_filter" or message.refusal:
         raise httpx.DecodingError("the endpoint withheld the completion")
     if completion.error or choice.error or choice.finish_reason in ("error", "abort"):
         raise httpx.DecodingError("the completion was broken off")
     if "content" not in message.model_fields_set and not (cut_off or message.tool_calls):
         raise httpx.DecodingError("the answer's message had no content")
-    text = "".join(part.text for part in message.content) if isinstance(message.content, list) else message.content
+    text = message.content
+    if isinstance(text, list):
+        text = "".join(part.text for part in text)
     counts = (usage.prompt_tokens, usage.completion_tokens) if isinstance(usage, _Usage) else None
     calls = tuple(each.function.to_call() for each in message.tool_calls or ()) if with_calls else ()
     text = "\n".join(filter(None, [text, *map(write_call, calls)]))

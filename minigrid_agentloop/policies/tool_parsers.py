@@ -44,7 +44,8 @@ class CallReader:
     async def _choose_parser(self) -> ToolParser:
         takes_things = any(schema.function.parameters.properties for schema in self._schemas)
         command = "go to red key" if takes_things else "turn left"
-        written, tokenizer = self._codec.write_call(call_for(command)), self._codec.tokenizer
+        written = self._codec.write_call(call_for(command))
+        tokenizer = self._codec.tokenizer
         for name in _PARSERS:
             parser = ToolParser.get_tool_parser(name, tokenizer)
             if [command_of(call) for call in await self._read_with(parser, written)] == [command]:

@@ -48,7 +48,9 @@ class BalrogLevel(LevelGen):
     def _locked_door(self) -> Instr:
         color = self._rand_elem(_DOOR_COLORS)
         while True:
-            column, row, side = self._rand_int(0, self.num_cols), self._rand_int(0, 1), self._rand_int(0, 4)
+            column = self._rand_int(0, self.num_cols)
+            row = self._rand_int(0, 1)
+            side = self._rand_int(0, 4)
             locked_room = self.get_room(column, row)
             if locked_room.neighbors[side] is not None:
                 break
@@ -72,7 +74,8 @@ class BalrogLevel(LevelGen):
             pass
         if self._task == "putnext":
             return PutNextInstr(_described(first), _described(second))
-        pick_up, go_to = PickupInstr(_described(first)), GoToInstr(_described(second))
+        pick_up = PickupInstr(_described(first))
+        go_to = GoToInstr(_described(second))
         return AfterInstr(go_to, pick_up) if self._rand_int(0, 2) else BeforeInstr(pick_up, go_to)
 
 
@@ -90,7 +93,8 @@ def describe(view: View) -> str:
             lines.append(f"a wall {_way_to(first)}")
     objects = (place for place, name in things.items() if name != "wall")
     for place in sorted(objects, key=lambda place: (place[1], -place[0])):
-        lines.append(f"{'an' if things[place].startswith('open') else 'a'} {things[place]} {_way_to(place)}")
+        article = "an" if things[place].startswith("open") else "a"
+        lines.append(f"{article} {things[place]} {_way_to(place)}")
     return "\n".join(lines)
 
 
@@ -101,4 +105,8 @@ def _described(thing: WorldObj) -> ObjDesc:
 def _way_to(place: Place) -> str:
     ahead, right = place
     legs = ((abs(right), "right" if right > 0 else "left"), (ahead, "forward"))
-    return " and ".join(f"{steps} step{'s' * (steps > 1)} {direction}" for steps, direction in legs if steps)
+    return " and ".join(f"{_steps(count)} {direction}" for count, direction in legs if count)
+
+
+def _steps(count: int) -> str:
+    return f"{count} steps" if count > 1 else f"{count} step"

@@ -74,7 +74,8 @@ class Adviser(BabyAIBot):
         self._searches += 1
         if self._searches > _MOST_SEARCHES:
             raise RecursionError
-        things, width = self._env.grid.grid, self._env.width
+        things = self._env.grid.grid
+        width = self._env.width
         came_from: dict[Cell, Cell | None] = {}
         frontier: deque[tuple[Cell, int, int, Cell | None]] = deque(
             ((int(x), int(y)), int(dx), int(dy), None) for x, y, dx, dy in initial_states
@@ -83,7 +84,8 @@ class Adviser(BabyAIBot):
             cell, dx, dy, before = frontier.popleft()
             if cell in came_from:
                 continue
-            came_from[cell], (x, y) = before, cell
+            came_from[cell] = before
+            x, y = cell
             thing = things[y * width + x]
             if accept_fn(cell, thing):
                 way_back = [cell]
@@ -98,7 +100,9 @@ class Adviser(BabyAIBot):
 
 
 def _passable(thing: WorldObj, by_moving_it: bool) -> bool:
-    return thing.is_open if thing.type == "door" else by_moving_it and thing.type != "wall"
+    if thing.type == "door":
+        return thing.is_open
+    return by_moving_it and thing.type != "wall"
 
 
 def _called(thing: ObjDesc | WorldObj | None) -> str:

@@ -4,7 +4,9 @@ from minigrid.minigrid_env import MiniGridEnv
 
 from minigrid_agentloop.server.view import View, name_of, pose_of
 
-_UNSEEN, _EMPTY, _YOU = "unseen", "empty", "you"
+_UNSEEN = "unseen"
+_EMPTY = "empty"
+_YOU = "you"
 _FIXED = {_UNSEEN: "??", _EMPTY: "..", "wall": "##", "lava": "~~"}
 _ARROWS = (">>", "vv", "<<", "^^")  # by minigrid's direction
 _KINDS = {"ball": "O", "box": "B", "key": "K", "goal": "G", "floor": "F", "closed": "D", "locked": "L", "open": "U"}

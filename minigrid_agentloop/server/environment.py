@@ -101,7 +101,9 @@ class GridEnvironment(Environment):
             raise ConfigError("level and level_name name different levels. Send one of them.")
         self._level = names.pop() if names else DEFAULT_LEVEL
         self._episode_id = None if episode_id is None else str(episode_id)
-        style = text_style or ("balrog" if self._level.startswith("BALROG") and not whole_map else "default")
+        style = text_style or "default"
+        if not text_style and self._level.startswith("BALROG") and not whole_map:
+            style = "balrog"
         self._display = Display(_TEXT_STYLES[style], view, bool(whole_map), tile_size or 32)
         self._with_frames = bool(frame)
         self._with_things = bool(things)

@@ -57,7 +57,8 @@ class GridGame:
         self._action = COMMANDS.index(command)
         toggles_a_thing = command == "toggle" and self.view.things.get((1, 0), "wall") != "wall"
         _, reward, terminated, truncated, _ = self.env.step(self._action)
-        self.steps, self.view = self.env.step_count, look(self.env)
+        self.steps = self.env.step_count
+        self.view = look(self.env)
         if toggles_a_thing:  # the one way for a thing to change in its place
             self._hashed_cells = []
         return float(reward), bool(terminated), bool(truncated)
@@ -91,7 +92,8 @@ class GridGame:
 
 def _search_only_after_a_change(env: Any) -> None:
     """BabyAI searches the whole grid for the mission's things after each `drop`, even one that dropped nothing."""
-    search, searched = env.update_objs_poss, list(env.grid.grid)
+    search = env.update_objs_poss
+    searched = list(env.grid.grid)
 
     def search_if_changed(part: Any = None) -> None:
         if part or searched != env.grid.grid:  # it calls itself for each part of a mission

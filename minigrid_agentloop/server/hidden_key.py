@@ -10,7 +10,8 @@ from minigrid.core.mission import MissionSpace
 from minigrid.core.world_object import Box, Key
 from minigrid.minigrid_env import MiniGridEnv
 
-_SIZE, _MAX_STEPS = 8, 6
+_SIZE = 8
+_MAX_STEPS = 6
 
 
 class HiddenKey(MiniGridEnv):
@@ -27,7 +28,9 @@ class HiddenKey(MiniGridEnv):
         faces_a_box = isinstance(self.grid.get(*self.front_pos), Box)
         view, reward, terminated, truncated, info = super().step(action)
         if faces_a_box and action in (self.actions.toggle, self.actions.pickup):
-            reward, terminated = self._reward() * isinstance(self.grid.get(*self.front_pos), Key), True
+            terminated = True
+            if isinstance(self.grid.get(*self.front_pos), Key):
+                reward = self._reward()
         return view, reward, terminated, truncated, info
 
     def _gen_grid(self, width: int, height: int) -> None:

@@ -95,11 +95,9 @@ def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str,
     """Build a new environment, so that nothing of an earlier episode can shape this one."""
     if not kwargs:
         is_stock = str(gymnasium.spec(level_ids()[name]).entry_point).startswith(("minigrid.", f"{__package__}."))
-        return (
-            _copy_of(*_layout(name, seed, variant))
-            if is_stock and seed is not None
-            else _start(name, seed, variant, {})
-        )
+        if is_stock and seed is not None:
+            return _copy_of(*_layout(name, seed, variant))
+        return _start(name, seed, variant, {})
     _check_kwargs(kwargs)
     try:
         return _start(name, seed, variant, kwargs)
@@ -130,7 +128,8 @@ def _check_kwargs(kwargs: dict[str, Any]) -> None:
     for key, value in kwargs.items():
         if key in _NOT_FOR_CLIENTS:
             raise ConfigError(f"level_kwargs cannot set {key}. For the step cap, there is max_steps beside it.")
-        for each in value if isinstance(value, list) else [value]:
+        values = value if isinstance(value, list) else [value]
+        for each in values:
             if isinstance(each, list | dict) or (isinstance(each, int | float) and not abs(each) <= _LARGEST_KWARG):
                 raise ConfigError(
                     f"level_kwargs takes words, numbers up to {_LARGEST_KWARG} and lists of those, "
@@ -145,7 +144,8 @@ def _start(name: str, seed: int | None, variant: int, kwargs: dict[str, Any]) ->
     if kwargs and env.width * env.height > _LARGEST_KWARG**2:
         raise ConfigError(f"level_kwargs may give a grid of {_LARGEST_KWARG**2:,} cells. Ask for a smaller one.")
     env.gen_obs = dict  # `view.look` stands in for it
-    place, placements = env.place_obj, count()
+    place = env.place_obj
+    placements = count()
 
     def place_or_give_up(*args: Any, **kwargs: Any) -> Any:
         if next(placements) > _MAX_PLACEMENTS:

@@ -11,7 +11,8 @@ _COMPASS = ("east", "south", "west", "north")
 
 def describe(view: View) -> str:
     things = view.things
-    carried, in_front = view.carried or "nothing", things.get((1, 0), "nothing")
+    carried = view.carried or "nothing"
+    in_front = things.get((1, 0), "nothing")
     lines = [f"Facing {_COMPASS[view.direction]}. Carrying {carried}. In front: {in_front}."]
     objects = (place for place, name in things.items() if name not in TERRAIN)
     lines += [f"{things[place]} {_span(place, place)}" for place in sorted(objects, key=_nearness)]
@@ -35,7 +36,8 @@ def _rectangles(cells: Iterable[Place]) -> Iterator[tuple[Place, Place]]:
     for far, left in sorted(remaining, key=lambda place: (-place[0], place[1])):
         if (far, left) not in remaining:
             continue
-        near, right = far, left
+        near = far
+        right = left
         while (far, right + 1) in remaining:
             right += 1
         while all((near - 1, side) in remaining for side in range(left, right + 1)):

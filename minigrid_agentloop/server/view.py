@@ -21,8 +21,10 @@ class View(NamedTuple):
 
 
 def look(env: MiniGridEnv) -> View:
-    size, cells = env.agent_view_size, [*env.grid.grid, _OUTSIDE]
-    things, seen = {}, []
+    size = env.agent_view_size
+    cells = [*env.grid.grid, _OUTSIDE]
+    things = {}
+    seen = []
     lit = 1 << size // 2
     for places, pick in _rows(env.width, env.height, *pose_of(env), size):
         row = [(column, thing) for column, thing in enumerate(pick(cells)) if thing is not None]
@@ -42,10 +44,12 @@ def look(env: MiniGridEnv) -> View:
 
 def look_at_everything(env: MiniGridEnv, view: View) -> View:
     """The view, with the things that are hidden or behind."""
-    (x, y, direction), things = pose_of(env), {}
+    x, y, direction = pose_of(env)
+    things = {}
     dx, dy = HEADINGS[direction]
     for index, thing in enumerate(env.grid.grid):
-        east, south = index % env.width - x, index // env.width - y
+        east = index % env.width - x
+        south = index // env.width - y
         if thing is not None and (east or south):
             things[east * dx + south * dy, south * dx - east * dy] = name_of(thing)
     return view._replace(things=things)
@@ -53,7 +57,8 @@ def look_at_everything(env: MiniGridEnv, view: View) -> View:
 
 def seen_cells(env: MiniGridEnv, view: View) -> list[tuple[int, int]]:
     """The grid's coordinates of all that the view takes in."""
-    size, (x, y, direction) = env.agent_view_size, pose_of(env)
+    size = env.agent_view_size
+    x, y, direction = pose_of(env)
     cells = (
         _cell_at(x, y, direction, ahead, column - size // 2)
         for ahead, visible in enumerate(view.seen)
@@ -71,8 +76,14 @@ def name_of(thing: WorldObj) -> str:
     if thing.type in TERRAIN:
         return thing.type
     if thing.type == "door":
-        return f"{'open' if thing.is_open else 'locked' if thing.is_locked else 'closed'} {thing.color} door"
+        return f"{door_state(thing)} {thing.color} door"
     return f"{thing.color} {thing.type}"
+
+
+def door_state(door: WorldObj) -> str:
+    if door.is_open:
+        return "open"
+    return "locked" if door.is_locked else "closed"
 
 
 def _cell_at(x: int, y: int, direction: int, ahead: int, right: int) -> tuple[int, int]:
@@ -95,7 +106,13 @@ def _rows(width: int, height: int, x: int, y: int, direction: int, size: int) ->
 @lru_cache(maxsize=2**14)
 def _spread(lit: int, opaque: int, size: int) -> tuple[int, int]:
     """Sight spreads from a lit, clear cell to both sides and the three cells beyond. Return this row, and the next."""
-    whole_row, beyond = (1 << size) - 1, -1
-    while (reach := ((clear := lit & ~opaque) | clear << 1 | clear >> 1) & whole_row) != beyond:
-        lit, beyond = lit | reach, reach
+    whole_row = (1 << size) - 1
+    beyond = -1
+    while True:
+        clear = lit & ~opaque
+        reach = (clear | clear << 1 | clear >> 1) & whole_row
+        if reach == beyond:
+            break
+        lit |= reach
+        beyond = reach
     return lit, beyond

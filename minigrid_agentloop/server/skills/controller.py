@@ -37,7 +37,9 @@ class Controller:
 
     def legal_skills(self) -> dict[str, Skill]:
         """By name, with the nearest thing's first. A thing to which no way is known has none."""
-        seen, skills, can_explore = self._map, {}, False
+        seen = self._map
+        skills = {}
+        can_explore = False
         for pose, _ in seen.reachable(CLEARING):
             can_explore = can_explore or seen.faces_unseen(pose)
             thing = seen.faced(pose)
@@ -67,7 +69,9 @@ class Controller:
 
     def _explore(self) -> Moves:
         """Walk towards the nearest unseen cell, until a new thing comes into view or no such cell is left."""
-        seen, start, known_things = self._map, self._map.pose, len(self._map.names)
+        seen = self._map
+        start = self._map.pose
+        known_things = len(self._map.names)
         while len(seen.names) == known_things:
             route = seen.route_to(seen.faces_unseen, EXPLORING)
             if route is None:
@@ -127,9 +131,11 @@ class Controller:
 
     def _follow(self, route: Route) -> Moves:
         """Stop when more has been seen or something has been moved, since another route may then be better."""
-        seen, known_cells = self._map, len(self._map.cells)
+        seen = self._map
+        known_cells = len(self._map.cells)
         for pose in route:
-            turn, obstacle = (pose[2] - seen.pose[2]) % 4, seen.faced(seen.pose)
+            turn = (pose[2] - seen.pose[2]) % 4
+            obstacle = seen.faced(seen.pose)
             if turn:
                 yield "turn right" if turn == 1 else "turn left"
             elif obstacle and obstacle.can_pickup():

@@ -46,9 +46,13 @@ class SkillGame(GridGame):
         self._failure: tuple[str, str] | None = None  # the last skill and why, if it failed
 
     def step(self, command: str) -> tuple[float, bool, bool]:
-        self.moves, self._failure = [], None
-        skill, carried = self.legal.get(command), self._map.carried
-        total, terminated, truncated = 0.0, False, False
+        self.moves = []
+        self._failure = None
+        skill = self.legal.get(command)
+        carried = self._map.carried
+        total = 0.0
+        terminated = False
+        truncated = False
         try:
             if skill is None:
                 raise SkillFailed("it is not among the listed skills")
@@ -79,4 +83,6 @@ class SkillGame(GridGame):
         if advice is None:
             return None, None
         command = next(name for name, skill in self.legal.items() if skill == advice[0])
-        return (None, None) if self._failure and self._failure[0] == command else (command, advice[1])
+        if self._failure and self._failure[0] == command:
+            return None, None
+        return command, advice[1]

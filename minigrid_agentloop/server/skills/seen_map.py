@@ -31,7 +31,8 @@ class SeenMap:
         self.update(env, view)
 
     def update(self, env: MiniGridEnv, view: View) -> None:
-        self.pose, self.carried = pose_of(env), env.carrying
+        self.pose = pose_of(env)
+        self.carried = env.carrying
         self._name(self.carried, self.pose[:2])
         for cell in seen_cells(env, view):
             self.cells[cell] = env.grid.get(*cell)
@@ -58,7 +59,8 @@ class SeenMap:
 
     def first_room(self) -> set[Cell]:
         """The seen cells of the room in which the agent began, with its walls and doors."""
-        room, unvisited = {self.start[:2]}, [self.start[:2]]
+        room = {self.start[:2]}
+        unvisited = [self.start[:2]]
         while unvisited:
             for cell in _neighbours(unvisited.pop()):
                 if cell in self.cells and cell not in room:
@@ -81,7 +83,8 @@ class SeenMap:
                 continue
             settled.add(pose)
             yield pose, route
-            (x, y, direction), ahead = pose, ahead_of(pose)
+            x, y, direction = pose
+            ahead = ahead_of(pose)
             options = [(1, (x, y, (direction - 1) % 4)), (1, (x, y, (direction + 1) % 4))]
             options.append((self._cost_to_enter(ahead, tolls), (*ahead, direction)))
             for price, after in options:

@@ -30,7 +30,8 @@ class Clause:
 
 def clauses_of(mission: Instr) -> list[Clause]:
     if isinstance(mission, SeqInstr):
-        first, second = clauses_of(mission.instr_a), clauses_of(mission.instr_b)
+        first = clauses_of(mission.instr_a)
+        second = clauses_of(mission.instr_b)
         return second + first if isinstance(mission, AfterInstr) else first + second
     if isinstance(mission, PutNextInstr):
         return [Clause("put next to", mission.desc_fixed.obj_set, mission.desc_move.obj_set)]
@@ -57,9 +58,12 @@ class Teacher:
         return (self._pursue(self._clauses[0]) or self._search()) if self._clauses else None
 
     def _pursue(self, clause: Clause) -> Advice | None:
-        targets, carried = self._within_reach(lambda thing: thing in clause.targets), self._map.carried
+        targets = self._within_reach(lambda thing: thing in clause.targets)
+        carried = self._map.carried
+        if not targets and carried in clause.targets:
+            return Skill("drop"), "I must put it down first."
         if not targets:
-            return (Skill("drop"), "I must put it down first.") if carried in clause.targets else None
+            return None
         target = next((thing for thing in targets if not is_locked(thing)), targets[0])
         reason = f"The mission asks for the {self._map.names[target]}."
         if clause.verb == "pick up":
@@ -91,7 +95,9 @@ class Teacher:
         return self._take(keys[0], f"The {self._map.names[door]} is locked.") if keys else None
 
     def _take(self, thing: WorldObj, reason: str) -> Advice:
-        return (Skill("drop"), "I need my hands free.") if self._map.carried else (Skill("pick up", thing), reason)
+        if self._map.carried:
+            return Skill("drop"), "I need my hands free."
+        return Skill("pick up", thing), reason
 
     def _within_reach(self, is_wanted: Callable[[WorldObj], bool]) -> list[WorldObj]:
         return [thing for verb, thing in self._legal if verb == "go to" and thing and is_wanted(thing)]

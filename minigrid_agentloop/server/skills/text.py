@@ -7,7 +7,7 @@ from minigrid.core.world_object import WorldObj
 
 from minigrid_agentloop.server.skills.controller import Skill
 from minigrid_agentloop.server.skills.seen_map import Cell, SeenMap
-from minigrid_agentloop.server.view import HEADINGS
+from minigrid_agentloop.server.view import HEADINGS, door_state
 
 RECALLED_SKILLS = 10
 _SIDES = ("in front of you", "on your right", "behind you", "on your left")  # clockwise, as HEADINGS are
@@ -36,8 +36,9 @@ def _label(thing: WorldObj, seen: SeenMap, mission: str, first_room: set[Cell]) 
     """A mission's "on your left" means in the first room, as seen from the first pose, so that is what is recalled."""
     notes = []
     if thing.type == "door":
-        notes.append("open" if thing.is_open else "locked" if thing.is_locked else "closed")
-    (x, y), (start_x, start_y, direction) = seen.first_places[thing], seen.start
+        notes.append(door_state(thing))
+    x, y = seen.first_places[thing]
+    start_x, start_y, direction = seen.start
     for turns, side in enumerate(_SIDES):
         dx, dy = HEADINGS[(direction + turns) % 4]
         if side in mission and (x, y) in first_room and (x - start_x) * dx + (y - start_y) * dy > 0:

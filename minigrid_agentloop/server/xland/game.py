@@ -22,7 +22,8 @@ from minigrid_agentloop.server.xland.names import BUILT_IN, FILE, XLandLevel
 from minigrid_agentloop.server.xland.words import mission_of, view_of
 
 _ACTIONS = ("go forward", "turn right", "turn left", "pickup", "drop", "toggle")
-_BUILT_IN_RULESETS, _TRAINING_SHARE = 5000, 0.8
+_BUILT_IN_RULESETS = 5000
+_TRAINING_SHARE = 0.8
 
 
 class XLandGame:
@@ -59,7 +60,8 @@ class XLandGame:
         return None
 
     def _take_in(self, timestep: Any) -> None:
-        self._timestep, agent = timestep, timestep.state.agent
+        self._timestep = timestep
+        agent = timestep.state.agent
         self.view = view_of(timestep.observation.tolist(), int(agent.direction), agent.pocket.tolist())
 
 

@@ -7,8 +7,12 @@ import numpy as np
 
 _OBJECTS = list(product((3, 4, 5, 7, 11, 12), (1, 2, 3, 4, 5, 6, 8, 9, 10, 11)))  # what can be carried, by color
 # xminigrid's ids for holding an object, walking up to one, and putting two side by side; and the objects each takes.
-_GOALS, _RULES = {1: 1, 3: 1, 4: 2}, {1: 1, 2: 1, 3: 2}
-_GOAL_WIDTH, _RULE_WIDTH, _MOST_RULES, _MOST_TILES = 5, 7, 3, 6
+_GOALS = {1: 1, 3: 1, 4: 2}
+_RULES = {1: 1, 2: 1, 3: 2}
+_GOAL_WIDTH = 5
+_RULE_WIDTH = 7
+_MOST_RULES = 3
+_MOST_TILES = 6
 _DISTRACTORS = 2
 
 
@@ -35,7 +39,9 @@ def _ruleset(chance: random.Random) -> tuple[list[int], list[list[int]], list[li
         return [unused.pop() for _ in range(count)]
 
     goal = chance.choice(list(_GOALS))
-    wanted, rules, placed = take(_GOALS[goal]), [], take(_DISTRACTORS)
+    wanted = take(_GOALS[goal])
+    rules = []
+    placed = take(_DISTRACTORS)
     for made in wanted:
         rule = chance.choice(list(_RULES))
         placed += (ingredients := take(_RULES[rule]))

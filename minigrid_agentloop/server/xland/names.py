@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from minigrid_agentloop.errors import ConfigError, one_line
 
-BUILT_IN, FILE = "builtin", "file"
+BUILT_IN = "builtin"
+FILE = "file"
 _BENCHMARKS = (BUILT_IN, FILE, "trivial-21k", "small-1m", "medium-1m", "medium-3m", "high-1m", "high-3m")
 # The shapes that xminigrid registers.
 _SIZES = {1: (9, 11, 13, 15, 17), 2: (9, 11, 13, 15, 17), 4: (9, 11, 13, 15, 17), 6: (13, 17, 19), 9: (16, 19, 25)}
