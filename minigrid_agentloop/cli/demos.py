@@ -7,6 +7,7 @@ from minigrid_agentloop.client import probe
 from minigrid_agentloop.client.bundled import server_url
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.compose import Config
+from minigrid_agentloop.config.hooks import absolute, hook_paths
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.chats import CHATS, write_chats
 from minigrid_agentloop.data.collect import best_in_log, collect, training_tasks
@@ -18,7 +19,7 @@ from minigrid_agentloop.evaluation.players import load_for_play, names_a_policy,
 from minigrid_agentloop.evaluation.run import check_bot
 from minigrid_agentloop.evaluation.setup import choose_player
 from minigrid_agentloop.launcher.console import say, show_config, warn
-from minigrid_agentloop.storage.inheritance import settings_from
+from minigrid_agentloop.storage.inheritance import check_same_observation, settings_from
 from minigrid_agentloop.storage.run_folder import (
     check_same_run,
     choose_out_dir,
@@ -34,7 +35,8 @@ def run(options: Namespace) -> None:
     if options.cfg:
         show_config({"minigrid": settings.model_dump(mode="json")})
         return
-    out_dir, counts = _from_log(config, settings) if settings.demos.source else _from_play(config, settings)
+    make = _from_log if settings.demos.source else _from_play
+    out_dir, counts = make(config, settings)
     for level, each in counts.items():
         dropped = ", ".join(f"{count} {why}" for why, count in each["dropped"].items()) or "none"
         say(f"{one_line(level, 40)}: kept {each['kept']}; dropped {dropped}")
@@ -47,11 +49,14 @@ def run(options: Namespace) -> None:
 
 def _from_log(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]]:
     log = find_log(str(settings.demos.source), "minigrid.demos.source")
-    levels, stored = settings.levels if config.was_given("minigrid.levels") else None, read_run(log.parent)
+    levels = settings.levels if config.was_given("minigrid.levels") else None
+    stored = read_run(log.parent)
     if stored:
         settings = settings_from(config, stored, say)
+        check_same_observation(stored, settings)
     best = best_in_log(log, levels, _filter(settings))
     settings = settings.with_values({"levels": sorted({task.level for task in best})})
+    settings = _with_absolute_hooks(settings)
     out_dir = choose_out_dir(settings, "demos", log.parent.name)
     with claim(out_dir, describe_settings("demos", settings, out_dir)):
         demos = DemoSet(out_dir, _filter(settings))
@@ -62,6 +67,12 @@ def _from_log(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]]
         return out_dir, demos.write_counts()
 
 
+def _with_absolute_hooks(settings: Settings) -> Settings:
+    """`sft` takes the prompt's hooks from this folder, and may run in another directory."""
+    hooks = hook_paths(settings)
+    return settings.with_values({key: absolute(hooks[key]) for key in hooks if key.startswith("prompt.")})
+
+
 def _filter(settings: Settings) -> DemoFilter:
     return DemoFilter(settings, PromptFormat(settings))
 
@@ -70,11 +81,11 @@ def _from_play(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]
     if not names_a_policy(config, settings):
         settings = settings.with_values({"eval.policy": "bot"})
     _check_options(settings)
-    for key in ("train_max_turns", "max_turns"):
-        cap = getattr(settings.episode, key)
-        if cap:
-            say(f"Warning: minigrid.episode.{key}={cap} cuts longer demonstrations off. Set it to null to keep them.")
-            break
+    settings = _with_absolute_hooks(settings)
+    key = "train_max_turns" if settings.episode.train_max_turns else "max_turns"
+    cap = getattr(settings.episode, key)
+    if cap:
+        say(f"Warning: minigrid.episode.{key}={cap} cuts longer demonstrations off. Set it to null to keep them.")
     player = choose_player(settings, config)
     out_dir = choose_out_dir(settings, "demos", player.name)
     described = describe_settings("demos", settings, out_dir) | {"player": player.describe()}
@@ -101,14 +112,19 @@ def _from_play(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]
 
 
 def _check_options(settings: Settings) -> None:
-    demos, policy = settings.demos, settings.eval.policy
+    demos = settings.demos
+    policy = settings.eval.policy
     if settings.memory.mode != "none" or settings.attempts.count > 1:
         raise ConfigError("Demonstrations are single attempts. Add memory=none minigrid.attempts.count=1.")
-    for level in demos.episodes_of.keys() - set(settings.levels):
-        raise ConfigError(f"minigrid.demos.episodes_of names {level}. The levels are {', '.join(settings.levels)}.")
+    unknown = sorted(demos.episodes_of.keys() - set(settings.levels))
+    if unknown:
+        raise ConfigError(
+            f"minigrid.demos.episodes_of names {unknown[0]}. The levels are {', '.join(settings.levels)}."
+        )
     if demos.noise and policy != "bot":
         raise ConfigError("minigrid.demos.noise needs the bot, which corrects the random moves. Unset one of them.")
-    if demos.best_of > 1 and policy != "random" and not (demos.noise if policy == "bot" else settings.eval.temperature):
+    randomness = {"random": 1, "bot": demos.noise}.get(policy, settings.eval.temperature)
+    if demos.best_of > 1 and not randomness:
         raise ConfigError(
             "The tries of minigrid.demos.best_of would all be the same. For a model, add minigrid.eval.temperature=1."
         )

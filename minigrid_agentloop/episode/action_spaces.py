@@ -211,7 +211,7 @@ class UserParser(_Wrapper):
             if self._parse(text, f"our own reply {text!r}") == list(commands):
                 return text
         raise ConfigError(
-            f"No reply is known that {self._hook.name} reads as {list(commands)}, and the bot, random play and "
+            f"No reply is known that {self.prompt.parser} reads as {list(commands)}, and the bot, random play and "
             "demonstrations need one. Add one to minigrid.prompt.example_actions."
         )
 
@@ -240,7 +240,8 @@ class UserParser(_Wrapper):
             commands = self._parse(text, f"the example {text!r}")
             if not commands:
                 raise ConfigError(
-                    f"{self._hook.name} finds no command in {text!r}. Correct it, or minigrid.prompt.example_actions."
+                    f"{self.prompt.parser} finds no command in {text!r}. "
+                    "Correct the parser, or minigrid.prompt.example_actions."
                 )
             examples.setdefault(tuple(commands), example)
         return examples
