@@ -1,6 +1,5 @@
 """Reading and writing files so that a crash loses nothing."""
 
-import codecs
 import json
 import os
 import tempfile
@@ -58,13 +57,12 @@ def read_user_text(path: Path, max_bytes: int) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise ConfigError(f"{path} is over the limit of {max_bytes} bytes. Shorten it.")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        text = data.decode(json.detect_encoding(data))  # it tells Unicode's encodings apart, and guesses at no other
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text: byte {error.start + 1} is invalid. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text: it holds a zero byte. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,15 +1,15 @@
 """Whose `out_dir` it is. verl would resume from any checkpoint that it finds there."""
 
-import fcntl
 import hashlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from minigrid_agentloop.config.compose import Config
 from minigrid_agentloop.config.hooks import code_digests
@@ -139,11 +139,10 @@ def read_run(out_dir: Path, name: str = CONFIG) -> dict[str, Any] | None:
 @contextmanager
 def claim(out_dir: Path, run: dict[str, Any]) -> Iterator[None]:
     """Hold the folder for one run. The lock goes with the process, however that ends."""
-    out_dir.mkdir(parents=True, exist_ok=True)
-    with (out_dir / ".lock").open("w") as lock:
+    with ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held.enter_context(FileLock(out_dir / ".lock", blocking=False, fallback_to_soft=False))
+        except Timeout:
             raise ConfigError(f"Another run is using {out_dir}. Stop it, or choose another minigrid.out_dir.") from None
         except OSError:
             pass  # some network file systems have no locks

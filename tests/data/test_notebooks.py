@@ -25,6 +25,8 @@ def notebooks(tmp_path):
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode() + b"\r\n\r\n",
         TEXT.replace("\n", "  \r").encode(),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
     ],
 )
 def test_a_notebook_reads_the_same_however_it_was_saved(tmp_path, notebooks, data):
@@ -38,7 +40,7 @@ def test_an_over_long_one_is_cut_at_a_lines_end_and_a_binary_one_is_refused(tmp_
     (tmp_path / SECOND).write_text(f"short\n{'long' * 99}")
     assert notebooks.read() == {FIRST: "1\n2\n3", SECOND: "short"} and notebooks.flawed == [FIRST, SECOND]
     (tmp_path / FIRST).write_bytes(b"\xff\x00\x01")
-    with pytest.raises(ConfigError, match="Save it as UTF-8"):
+    with pytest.raises(ConfigError, match=r"byte 1 is invalid\. Save it as UTF-8"):
         Notebooks(tmp_path, [FIRST], MEMORY, len).read()
     assert notebooks.begin_step()[FIRST] == "1\n2\n3"  # a run that is under way goes on, and leaves the file alone
     notebooks.commit({FIRST: "new"})
