@@ -21,11 +21,15 @@ with_a_shrunk_model:
   actor_rollout_ref.model.path: tiny
   actor_rollout_ref.model.lora_adapter_path: null
 
-# For both of these: at most this much, unless one of the three is on the command line.
+# For both of these: at most this much, unless one of the command's keys is on the command line.
 batch_with_a_real_tokenizer:
-  data.train_batch_size: 2
-  actor_rollout_ref.actor.ppo_mini_batch_size: 2
-  actor_rollout_ref.rollout.n: 4
+  train:
+    data.train_batch_size: 2
+    actor_rollout_ref.actor.ppo_mini_batch_size: 2
+    actor_rollout_ref.rollout.n: 4
+  sft: # which also stops after trainer.total_training_steps, unless minigrid.sft.epochs is on the command line
+    minigrid.sft.batch_size: 4
+    minigrid.sft.micro_batch_size: 2
 
 # Where the recipe's own model cannot be fetched, or minigrid.tiny.architecture is on the command line.
 with_the_tiny_model:

@@ -50,7 +50,8 @@ def _model_changes(config: Config, table: dict[str, Any], stored_run: Callable[[
     """The model itself if it is small, and else a shrunk one. The tiny model stands in for one that is out of reach."""
     model = config.get(MODEL)
     tiny = dict(table["with_the_tiny_model"])
-    if config.was_typed(_TINY_ARCHITECTURE):
+    is_small_export = config.began_as and _is_small(model)  # such as that of a rehearsal of `sft`
+    if config.was_typed(_TINY_ARCHITECTURE) and not is_small_export:
         return tiny | {_TINY_ARCHITECTURE: config.get(_TINY_ARCHITECTURE)}
     if model == TINY and not config.get(ARCHITECTURE_FROM):
         return tiny
@@ -83,10 +84,11 @@ def _model_changes(config: Config, table: dict[str, Any], stored_run: Callable[[
             f"{stored['minigrid.out_dir']} holds a rehearsal of the tiny model. To rehearse {model}, choose another "
             f"minigrid.out_dir. To resume that one, add {_TINY_ARCHITECTURE}={stored[_TINY_ARCHITECTURE]}."
         )
-    batch = table["batch_with_a_real_tokenizer"]
+    batch = table["batch_with_a_real_tokenizer"]["sft" if config.settings.sft.demos else "train"]
     if not any(map(config.was_typed, batch)):  # these sizes must suit each other
         for key, most in batch.items():
-            changes[key] = stored.get(key) or min(config.get(key), most)
+            if config.get(key):
+                changes[key] = stored.get(key) or min(config.get(key), most)
     return changes
 
 

@@ -81,7 +81,8 @@ def _prepare(config: Config, logs: list[Path], report: Report) -> tuple[str, int
     if not any(turn.reply.trained for episode in episodes for turn in episode.turns):
         raise ConfigError("No demonstration has a reply for these minigrid.levels and this minigrid.prompt.format.")
     path = config.get(MODEL)
-    if (path != TINY or is_shrunk(config)) and settings.env.has_pictures:
+    has_real_tokenizer = path != TINY or is_shrunk(config)
+    if has_real_tokenizer and settings.env.has_pictures:
         inspect_model(config, path)  # before the pictures, which take a while
     episodes = list(with_pictures(episodes, settings.env))
     if path == TINY:
@@ -104,6 +105,8 @@ def _prepare(config: Config, logs: list[Path], report: Report) -> tuple[str, int
         layouts[episode.task.level] |= Start(episode.task, first_state, episode.layout).hashes
     write_layouts(out_dir, layouts)
     steps = math.ceil(sequences * settings.sft.epochs / settings.sft.batch_size)
+    if config.rehearsing and has_real_tokenizer and not config.was_typed("minigrid.sft.epochs"):
+        steps = min(steps, config.get("trainer.total_training_steps"))  # an epoch could take a CPU hours
     weights = f"LoRA of rank {lora_rank(config)}" if lora_rank(config) else "all weights"
     report(
         "data",

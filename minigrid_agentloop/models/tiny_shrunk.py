@@ -21,7 +21,7 @@ from minigrid_agentloop.files import new_folder
 from minigrid_agentloop.sampler.loading import VISION_MODELS
 from minigrid_agentloop.sampler.vision import Vision
 
-_LESSONS = 80
+_LESSONS = 80  # few, so that some replies stay invalid and rewards differ even on a level that is never won
 _LEARNING_RATE = 1e-2
 
 
