@@ -1,14 +1,15 @@
 import json
 import random
 import shutil
-import threading
+import signal
+import subprocess
+import sys
 
 import httpx
 import pytest
 
 from minigrid_agentloop.evaluation.report.leaderboard import leaderboard
 from minigrid_agentloop.evaluation.report.sources import read_source
-from minigrid_agentloop.evaluation.report.watch import make_server
 from minigrid_agentloop.files import json_line, read_jsonl
 from tests.support.browser import needs_chromium, opened
 from tests.support.commands import command, evaluate
@@ -101,16 +102,33 @@ def test_the_page_in_a_browser(folders, tmp_path):
         assert page.locator("img").count() == 0 and page.title() != "hit"
 
 
+@pytest.fixture
+def watched(tmp_path):
+    """The URL at which `report --watch` serves `tmp_path`. Ctrl-C must end it."""
+    watch = [sys.executable, "-m", "minigrid_agentloop", "report", "--watch", tmp_path]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().split()[-1]
+            server.send_signal(signal.SIGINT)
+            assert server.wait(60) == 130
+        finally:
+            server.kill()
+
+
+def test_the_watch_server_follows_its_folder_and_answers_only_to_loopbacks_names(folders, tmp_path, watched):
+    with httpx.Client(base_url=watched, trust_env=False, timeout=120) as client:
+        before = client.get("/version").text
+        assert "Waiting" in client.get("/").text
+        shutil.copytree(folders / "random", tmp_path / "random")
+        assert client.get("/version").text != before and "UnlockLocal" in client.get("/").text
+        assert client.get("/", headers={"Host": "elsewhere.example"}).status_code == 403
+        assert client.get("/random/config.yaml").status_code == 404
+
+
 @needs_chromium
-def test_a_watched_page_follows_its_folder_and_answers_only_to_loopbacks_names(folders, tmp_path):
-    with make_server([tmp_path], 0.8, port=0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/"
-        with opened(url) as page:
-            assert "Waiting" in page.inner_text("body")
-            for name, rows in (("random", 2), ("bot", 3)):
-                shutil.copytree(folders / name, tmp_path / name)
-                page.wait_for_selector(f"#table tr:nth-child({rows})", timeout=120_000)
-        assert httpx.get(url, headers={"Host": "elsewhere.example"}, trust_env=False).status_code == 403
-        assert httpx.get(f"{url}bot/config.yaml", trust_env=False).status_code == 404
-        server.shutdown()
+def test_a_watched_page_renews_itself(folders, tmp_path, watched):
+    with opened(watched) as page:
+        assert "Waiting" in page.inner_text("body")
+        for name, rows in (("random", 2), ("bot", 3)):
+            shutil.copytree(folders / name, tmp_path / name)
+            page.wait_for_selector(f"#table tr:nth-child({rows})", timeout=120_000)
