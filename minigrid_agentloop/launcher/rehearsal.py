@@ -8,13 +8,12 @@ from typing import Any
 import yaml
 
 from minigrid_agentloop.config.compose import CONFIG_DIR, ENV_VARS, MODEL, TINY, Config
-from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.config.modes import mode_of
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.launcher.checks.model_files import ARCHITECTURE_FROM, TOKENIZER_FROM
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.ray import is_local
-from minigrid_agentloop.storage.run_folder import METRICS, read_run
+from minigrid_agentloop.storage.run_folder import holds_results, read_run
 
 _LIBRARIES = "actor_rollout_ref.model.external_lib"
 _TRANSFER = "actor_rollout_ref.rollout.checkpoint_engine.backend"
@@ -30,15 +29,7 @@ def rehearsal_of(config: Config, out_dir_of: Callable[[Config], Path]) -> Config
         raise ConfigError("--rehearse is for recipes that use vLLM. Add recipe=l40s or recipe=node8, or leave it out.")
     table = yaml.safe_load((CONFIG_DIR / "rehearsal.yaml").read_text())
     config = replace(config, rehearsing=True)
-
-    def stored_run(changes: Changes) -> dict[str, Any]:
-        """The config of the run that these changes would resume, by dotted key."""
-        out_dir = out_dir_of(config.with_values(changes))
-        if not (out_dir / METRICS).exists():
-            return {}
-        return dict(flatten(read_run(out_dir) or {}))
-
-    changes = _model_changes(config, table, stored_run) | _machine_changes(config, table)
+    changes = _model_changes(config, table, out_dir_of) | _machine_changes(config, table)
     warn("Rehearsing on a CPU. These settings differ from the GPU run:")
     for key, value in changes.items():
         if config.get(key) != value:
@@ -46,50 +37,48 @@ def rehearsal_of(config: Config, out_dir_of: Callable[[Config], Path]) -> Config
     return config.with_values(changes)
 
 
-def _model_changes(config: Config, table: dict[str, Any], stored_run: Callable[[Changes], dict[str, Any]]) -> Changes:
+def _model_changes(config: Config, table: dict[str, Any], out_dir_of: Callable[[Config], Path]) -> Changes:
     """The model itself if it is small, and else a shrunk one. The tiny model stands in for one that is out of reach."""
     model = config.get(MODEL)
-    tiny = dict(table["with_the_tiny_model"])
+    tiny = table["with_the_tiny_model"]
     is_small_export = config.began_as and _is_small(model)  # such as that of a rehearsal of `sft`
     if config.was_typed(_TINY_ARCHITECTURE) and not is_small_export:
         return tiny | {_TINY_ARCHITECTURE: config.get(_TINY_ARCHITECTURE)}
-    if model == TINY and not config.get(ARCHITECTURE_FROM):
+    if model == TINY:
         return tiny
 
     if not config.was_typed(MODEL):
-        stored = stored_run(tiny)
-        if stored.get(MODEL) == TINY and not stored.get(ARCHITECTURE_FROM):
+        if _holds_a_run_of_the_tiny_model(out_dir_of(config.with_values(tiny))):
             warn(f"This rehearsal began with the tiny model in place of {model}, and goes on with it.")
             return tiny
         if not _can_be_fetched(model):
             warn(f"The hub does not answer for {model}, so the tiny model stands in, with its own tokenizer.")
             return tiny
-
-    if model == TINY:
-        changes = {}
-    elif _is_small(model):
-        in_fp32 = table["with_real_weights"]
-        changes = {} if any(map(config.was_given, in_fp32)) else dict(in_fp32)
-    else:
-        if Path(model).expanduser().is_dir():
-            model = str(Path(model).expanduser().resolve())  # an export reads the tokenizer from there
-        changes = table["with_a_shrunk_model"] | {
-            TOKENIZER_FROM: config.get(TOKENIZER_FROM) or model,
-            ARCHITECTURE_FROM: config.get(ARCHITECTURE_FROM) or model,
-        }
-
-    stored = stored_run(changes)
-    if stored.get(MODEL) == TINY and not stored.get(ARCHITECTURE_FROM):
+    elif config.settings.out_dir and _holds_a_run_of_the_tiny_model(out_dir_of(config)):
         raise ConfigError(
-            f"{stored['minigrid.out_dir']} holds a rehearsal of the tiny model. To rehearse {model}, choose another "
-            f"minigrid.out_dir. To resume that one, add {_TINY_ARCHITECTURE}={stored[_TINY_ARCHITECTURE]}."
+            f"{config.settings.out_dir} holds a rehearsal of the tiny model. To rehearse {model}, choose another "
+            f"minigrid.out_dir. To resume that one, add {_TINY_ARCHITECTURE}=qwen3, or with pictures qwen3_vl."
         )
-    batch = table["batch_with_a_real_tokenizer"]["sft" if config.settings.sft.demos else "train"]
-    if not any(map(config.was_typed, batch)):  # these sizes must suit each other
-        for key, most in batch.items():
-            if config.get(key):
-                changes[key] = stored.get(key) or min(config.get(key), most)
-    return changes
+    return _weights_changes(config, table) | _batch_changes(config, table)
+
+
+def _weights_changes(config: Config, table: dict[str, Any]) -> Changes:
+    model = config.get(MODEL)
+    if _is_small(model):
+        in_fp32 = table["with_real_weights"]
+        return {} if any(map(config.was_given, in_fp32)) else in_fp32
+    if Path(model).expanduser().is_dir():
+        model = str(Path(model).expanduser().resolve())  # an export reads the tokenizer from there
+    sources = {key: config.get(key) or model for key in (TOKENIZER_FROM, ARCHITECTURE_FROM)}
+    return table["with_a_shrunk_model"] | sources
+
+
+def _batch_changes(config: Config, table: dict[str, Any]) -> Changes:
+    command = "sft" if config.settings.sft.demos else "train"
+    limits = table["batch_with_a_real_tokenizer"][command]
+    if any(map(config.was_typed, limits)):  # these sizes must suit each other
+        return {}
+    return {key: min(config.get(key), most) for key, most in limits.items() if config.get(key)}
 
 
 def _machine_changes(config: Config, table: dict[str, Any]) -> Changes:
@@ -108,6 +97,13 @@ def _machine_changes(config: Config, table: dict[str, Any]) -> Changes:
     for key, most in (table["at_most"] | sizes).items():
         changes[key] = min(config.get(key) or most, most)
     return changes
+
+
+def _holds_a_run_of_the_tiny_model(out_dir: Path) -> bool:
+    """A shrunk model is not meant, although its path is `tiny` too."""
+    stored = read_run(out_dir) if holds_results(out_dir) else None
+    model = (stored or {}).get("actor_rollout_ref", {}).get("model", {})
+    return model.get("path") == TINY and not model.get("hf_config_path")
 
 
 def _can_be_fetched(model: str) -> bool:

@@ -121,7 +121,7 @@ def make_tiny_model(config: Config, model: ModelFacts, random_play: list[Episode
     folder = config.out_dir / TINY_FOLDER
     if is_shrunk(config):
         say(f"Shrinking {config.get(ARCHITECTURE_FROM)}, and teaching its new weights the reply format.")
-        trusted = config.get("actor_rollout_ref.model.trust_remote_code")
+        trusted = bool(config.get("actor_rollout_ref.model.trust_remote_code"))
         make_shrunk_model(folder, model.architecture, model.tokenizer, random_play, config.settings, trusted)
     else:
         say("Making the tiny model, and teaching it the reply format from random play.")

@@ -31,7 +31,7 @@ def test_a_small_model_trains_with_its_own_weights(tmp_path, quick_start):
 def test_a_large_model_is_shrunk_and_its_rehearsal_resumes_exports_and_evaluates(tmp_path, quick_start):
     run = rehearsal(tmp_path, quick_start, LARGE)
     run.finish("trainer.total_training_steps=2")
-    run.finish()
+    run.finish("trainer.total_training_steps=3")
     assert "Resuming from step 2" in run.output and run.steps == [0, 1, 2, 3]
     assert all(line[GAP] < 0.1 for line in run.metrics[1:]) and "no step had a gradient" not in run.output
 
