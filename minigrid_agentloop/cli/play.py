@@ -126,7 +126,9 @@ async def _play(url: str, settings: Settings, config: Config) -> Viewer:
 async def _replay(url: str, settings: Settings, episode: Episode) -> Viewer:
     async with EnvServer(url, settings.env) as server:
         drawn = await frames_of(server, episode)
-    frames: Sequence[Frame | None] = drawn or [None] * (len(exchanges(episode)) + 1)
+    frames: Sequence[Frame | None] = [None] * (len(exchanges(episode)) + 1)
+    if drawn:
+        frames = drawn
     viewer = Viewer(None)
     viewer.mission = episode.mission
     say(f"{one_line(episode.task.level)}, seed {episode.task.seed}. Mission: {one_line(episode.mission)}\n")

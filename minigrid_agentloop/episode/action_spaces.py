@@ -129,7 +129,7 @@ class Skills(ActionSpace):
 
     def read(self, reply: Reply, legal_actions: Sequence[str], about: object) -> list[str]:
         skill = parse_skill(reply.text, reply.cut_off)
-        return [skill] if skill in legal_actions else []
+        return [skill] if skill and skill in legal_actions else []
 
 
 class Pattern(ActionSpace):
@@ -174,7 +174,7 @@ class ToolCalls(_Wrapper):
     def read(self, reply: Reply, legal_actions: Sequence[str], about: object) -> list[str]:
         call = tools.only_call(reply)
         command = tools.command_of(call) if call else None
-        return [command] if command in self.choices(legal_actions) else []
+        return [command] if command and command in self.choices(legal_actions) else []
 
     def write(self, commands: Sequence[str], thought: str) -> str:
         return tools.write_call(tools.call_for(commands[0]))
