@@ -1,6 +1,7 @@
 """Whether a run fits the GPUs and the host, by arithmetic on the model's shape, and which settings would make it fit.
 
-No figure here has been held against a real GPU. `doctor --smoke` measures the true peaks.
+Tests hold a micro-batch's figure against counted tensors. None has been held against a real GPU.
+`doctor --smoke` measures the true peaks.
 """
 
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from minigrid_agentloop.models.shape import ModelShape
 GIB = 2**30
 _CUDA_CONTEXTS = 1.5 * GIB  # of the trainer's process and vLLM's
 _VLLM_WORKSPACE = 2 * GIB  # activations and CUDA graphs, inside vLLM's share
-_RAY_PROCESSES, _PROCESSES_OF_A_GPU = 6 * GIB, 4 * GIB  # on the host
+_RAY_PROCESSES = 6 * GIB  # on the host
+_PROCESSES_OF_A_GPU = 4 * GIB  # on the host
 _BYTES_PER_LOGIT = 16  # the logit, its log-prob and their gradients, in fp32
-_SHORTEST_VIEW = 32  # tokens between two replies, which get no logits
+SHORTEST_VIEW = 32  # tokens between two replies, which get no logits
 
 _A = "actor_rollout_ref"
 _KEYS = {
@@ -72,22 +74,27 @@ class Workload:
 
     def on_a_gpu(self, card: float) -> dict[str, float]:
         """The bytes that each phase needs. The phases take turns."""
-        resident = self._weights * (not self.offloads_weights) + self._moments * (not self.offloads_optimizer)
+        resident = self._weights + self._moments - self._offloaded
         gradients = self._moments / 2
+        moments_during_sync = 0 if self.offloads_optimizer else self._moments
         phases = {
             "rollout": resident + self.vllm_share * card,
             "update": self._weights + self._moments + gradients + self._one_pass,
-            "weight sync": resident + self._weights * self.offloads_weights + self._vllm_weights + self.bucket_bytes,
+            "weight sync": self._weights + moments_during_sync + self._vllm_weights + self.bucket_bytes,
         }
         return {phase: need + _CUDA_CONTEXTS for phase, need in phases.items()}
 
     @property
     def on_the_host(self) -> float:
-        offloaded = self._weights * self.offloads_weights + self._moments * self.offloads_optimizer
-        asleep = self._vllm_weights * bool(self.lora_rank)  # without LoRA, vLLM discards its weights instead
         # verl reads the model in fp32: in every rank if its embeddings are tied, and else in the first alone.
-        loading = 4 * self.shape.parameters * (self.gpus_per_node if self.shape.is_tied else 1)
-        running = (offloaded + asleep) * self.gpus_per_node
+        loading = 4 * self.shape.parameters
+        if self.shape.is_tied:
+            loading *= self.gpus_per_node
+        # verl's offloading and vLLM's sleep both copy into pinned memory, which torch keeps once it has it.
+        pinned = self._offloaded
+        if self.lora_rank:  # without LoRA, vLLM discards its weights instead
+            pinned += self._vllm_weights
+        running = pinned * self.shape.pinned_growth * self.gpus_per_node
         return max(loading, running) + _RAY_PROCESSES + _PROCESSES_OF_A_GPU * self.gpus_per_node
 
     def cache_tokens(self, card: float) -> int:
@@ -102,7 +109,7 @@ class Workload:
         if self.cache_tokens(card) < self.tokens:
             return f"vLLM's share of a GPU, {self.vllm_share * card / GIB:.0f} GiB, cannot hold the model and a cache."
         if self.on_the_host > host:
-            return f"The run needs about {self.on_the_host / GIB:.0f} GiB of host memory, and has {host / GIB:.0f}."
+            return f"The run needs about {self.on_the_host / GIB:.1f} GiB of host memory, and has {host / GIB:.1f}."
         return None
 
     @property
@@ -121,27 +128,50 @@ class Workload:
         return 2 * 4 * self._trained
 
     @property
+    def _offloaded(self) -> float:
+        """What the trainer keeps on the host between updates."""
+        offloaded = 0.0
+        if self.offloads_weights:
+            offloaded += self._weights
+        if self.offloads_optimizer:
+            offloaded += self._moments
+        return offloaded
+
+    @property
     def _vllm_weights(self) -> float:
         return self.value_bytes * self.shape.parameters / self.tensor_parallel
 
     @property
     def _one_pass(self) -> float:
-        """The activations and logits of a micro-batch, and the layers that FSDP has gathered for it."""
-        shape, tokens = self.shape, self.tokens * self.sequences_per_pass
-        in_a_layer = 12 * shape.width + 4 * shape.inner
-        per_token = shape.layers * shape.width + 2 * in_a_layer if self.recomputes else shape.layers * in_a_layer
+        """A micro-batch, and the layers that FSDP has gathered for it."""
+        shape = self.shape
         gathered = 2 * shape.parameters / shape.layers + shape.vocabulary * shape.width
-        scored = tokens * self.reply_tokens / (self.reply_tokens + _SHORTEST_VIEW)
-        return self.value_bytes * (tokens * per_token + gathered) + _BYTES_PER_LOGIT * scored * shape.vocabulary
+        tokens = self.tokens * self.sequences_per_pass
+        activations = micro_batch_bytes(shape, tokens, self.reply_tokens, self.value_bytes, self.recomputes)
+        return self.value_bytes * gathered + activations
+
+
+def micro_batch_bytes(
+    shape: ModelShape, tokens: float, reply_tokens: int, value_bytes: int = 2, recomputes: bool = True
+) -> float:
+    """The activations and logits of one forward and backward pass, if every reply has `reply_tokens`."""
+    in_a_layer = 12 * shape.width + 4 * shape.inner
+    per_token = shape.layers * in_a_layer
+    if recomputes:  # each layer's input, and one layer's activations with their gradients
+        per_token = shape.layers * shape.width + 2 * in_a_layer
+    scored = tokens * reply_tokens / (reply_tokens + SHORTEST_VIEW)
+    return value_bytes * tokens * per_token + _BYTES_PER_LOGIT * scored * shape.vocabulary
 
 
 def workload_to_check(config: Config, shape: ModelShape | None) -> Workload | None:
     """The estimate knows vLLM beside FSDP2 on GPUs, with the weights in their usual places."""
     usual = {"trainer.device": "cuda", f"{_A}.rollout.name": "vllm", f"{_A}.actor.strategy": "fsdp2"}
-    usual_places = not config.get(f"{_A}.actor.fsdp_config.offload_policy")
-    usual_places &= not config.get("trainer.v1.trainer_mode").endswith("separate_async")
-    applies = usual_places and all(config.get(key) == value for key, value in usual.items())
-    return Workload.of(config, shape) if shape and applies and config.settings.check_memory_fit else None
+    is_usual = all(config.get(key) == value for key, value in usual.items())
+    offloads_each_layer = config.get(f"{_A}.actor.fsdp_config.offload_policy")
+    has_separate_sampler = config.get("trainer.v1.trainer_mode").endswith("separate_async")
+    if not shape or not config.settings.check_memory_fit or not is_usual or offloads_each_layer or has_separate_sampler:
+        return None
+    return Workload.of(config, shape)
 
 
 def check_fit(workload: Workload, card: float, host: float) -> str:

@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone."""
+"""A model's sizes, found without its weights."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -6,58 +6,43 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The sizes of a transformer, reckoned as if it were built like Llama or Qwen."""
-
+    parameters: int
+    adapter_per_rank: int  # the parameters of a LoRA of rank 1 on every linear map but the head
+    pinned_growth: float  # how much larger its tensors are in pinned memory, where each takes a power of two
+    is_tied: bool
+    # Of the language model:
     width: int
     inner: int  # of the feed-forward layers
     layers: int
     vocabulary: int
-    query_width: int
-    key_width: int
-    is_tied: bool
-    tower: int = 0  # the parameters of a vision model's encoder
+    cached_per_token: int  # keys and values
 
     @classmethod
-    def of(cls, whole: Any) -> Self:
-        architecture = whole.get_text_config()
+    def of(cls, architecture: Any, trust_remote_code: bool = False) -> Self:
+        """Build the model on the meta device, where tensors have shapes and no data."""
+        import torch  # not every command that checks a machine has it
+        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-        def size(name: str, default: int = 1) -> int:
-            return getattr(architecture, name, None) or default
+        sees = type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        with torch.device("meta"):
+            model = loader.from_config(architecture, trust_remote_code=trust_remote_code)
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        maps = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
 
-        width, heads = size("hidden_size"), size("num_attention_heads")
-        head = size("head_dim", width // heads)
-        expert = size("moe_intermediate_size", size("intermediate_size", 4 * width))
+        text = architecture.get_text_config()
+        vocabulary, width = model.get_input_embeddings().weight.shape
+        heads = getattr(text, "num_attention_heads", 1)
+        head_width = getattr(text, "head_dim", None) or width // heads
+        key_heads = getattr(text, "num_key_value_heads", None) or heads
         return cls(
-            width,
-            inner=expert * size("num_experts", size("num_local_experts")),
-            layers=size("num_hidden_layers"),
-            vocabulary=size("vocab_size"),
-            query_width=head * heads,
-            key_width=head * size("num_key_value_heads", heads),
-            is_tied=bool(size("tie_word_embeddings", 0) or getattr(whole, "tie_word_embeddings", False)),
-            tower=_tower_parameters(getattr(whole, "vision_config", None), width),
+            parameters=sum(sizes),
+            adapter_per_rank=sum(each.in_features + each.out_features for each in maps),
+            pinned_growth=sum(2 ** (size - 1).bit_length() for size in sizes) / sum(sizes),
+            is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            width=width,
+            inner=getattr(text, "intermediate_size", None) or 4 * width,
+            layers=text.num_hidden_layers,
+            vocabulary=vocabulary,
+            cached_per_token=2 * text.num_hidden_layers * key_heads * head_width,
         )
-
-    @property
-    def parameters(self) -> int:
-        in_a_layer = self.width * (2 * self.query_width + 2 * self.key_width + 3 * self.inner)
-        return self.layers * in_a_layer + self.vocabulary * self.width * (1 if self.is_tied else 2) + self.tower
-
-    @property
-    def adapter_per_rank(self) -> int:
-        """The parameters of a LoRA of rank 1 on all seven linear maps of each layer."""
-        return self.layers * (7 * self.width + 2 * self.query_width + 2 * self.key_width + 3 * self.inner)
-
-    @property
-    def cached_per_token(self) -> int:
-        return self.layers * 2 * self.key_width
-
-
-def _tower_parameters(tower: Any, text_width: int) -> int:
-    """Reckoned as for Qwen's: blocks, and mergers that each turn four patches into one token."""
-    if not hasattr(tower, "depth"):
-        return 0
-    width = getattr(tower, "embed_dim", tower.hidden_size)
-    block = 12 * width**2
-    merger = 4 * width * (4 * width + text_width)
-    return tower.depth * block + (1 + len(getattr(tower, "deepstack_visual_indexes", ()))) * merger

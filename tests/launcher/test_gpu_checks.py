@@ -8,8 +8,7 @@ import sys
 from dataclasses import asdict
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen3Config, Qwen3VLConfig
+from transformers import Qwen3Config, Qwen3VLConfig
 
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.evaluation.players import load_for_play
@@ -44,27 +43,37 @@ def workload(architecture, *overrides):
     return workload_to_check(resolve(overrides), ModelShape.of(architecture))
 
 
-@pytest.mark.parametrize("architecture", [QWEN3_4B, QWEN3_8B], ids=["4B", "8B"])
-def test_the_shape_counts_what_transformers_builds(architecture):
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(architecture)
-    shape, maps = ModelShape.of(architecture), [m for m in model.model.modules() if isinstance(m, torch.nn.Linear)]
-    assert shape.parameters == pytest.approx(model.num_parameters(), rel=1e-3)
-    assert shape.adapter_per_rank == sum(each.in_features + each.out_features for each in maps)
-    assert 2 * shape.cached_per_token == 144 * 1024
+def test_the_shape_has_the_published_sizes():
+    small, large = ModelShape.of(QWEN3_4B), ModelShape.of(QWEN3_8B)
+    assert (small.parameters, small.is_tied) == (4_022_468_096, True)
+    assert (large.parameters, large.is_tied) == (8_190_735_360, False)
+    assert 32 * small.adapter_per_rank == 66_060_288 and 2 * small.cached_per_token == 144 * 1024
+
+
+def test_pinned_weights_take_a_power_of_two_each():
+    """In MiB of bf16, a layer's maps of 20, 5, 5, 20 and three times 47.5 grow, and so do the embedding's 742."""
+    shape = ModelShape.of(QWEN3_4B)
+    pinned = 36 * (32 + 8 + 8 + 32 + 3 * 64) + 1024
+    assert 2 * shape.parameters * shape.pinned_growth / 2**20 == pytest.approx(pinned, abs=1)
+
+
+@pytest.mark.parametrize("host", [32 * 10**9, 31 * GIB], ids=["32 GB", "what Linux leaves of 32 GiB"])
+def test_a_32_gb_host_holds_l40s_only_if_the_trainer_stays_on_the_gpu(host):
+    staying = "actor_rollout_ref.actor.fsdp_config.param_offload=false"
+    with pytest.raises(ConfigError, match=rf"about 31\.\d GiB of host memory.* fit with: {staying}\. "):
+        check_fit(workload(QWEN3_4B, "recipe=l40s"), 45 * GIB, host)
+    assert "and 25 of" in check_fit(workload(QWEN3_4B, "recipe=l40s", staying), 45 * GIB, host)
 
 
 def test_the_vision_recipe_counts_its_tower_and_fits():
     tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
     architecture = Qwen3VLConfig(text_config=QWEN3_4B.to_dict(), vision_config=tower, tie_word_embeddings=True)
-    with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(architecture)
-    assert ModelShape.of(architecture).parameters == pytest.approx(model.num_parameters(), rel=2e-3)
-    assert "of 45 GiB on a GPU" in check_fit(workload(architecture, "recipe=l40s_vision"), 45 * GIB, 32 * GIB)
+    assert ModelShape.of(architecture).parameters == pytest.approx(4.44e9, rel=2e-3)
+    assert "of 45 GiB on a GPU" in check_fit(workload(architecture, "recipe=l40s_vision"), 45 * GIB, 48 * GIB)
 
 
 def test_each_recipe_fits_the_machine_that_it_is_named_for():
-    assert "of 45 GiB on a GPU" in check_fit(workload(QWEN3_4B, "recipe=l40s"), 45 * GIB, 32 * GIB)
+    assert "of 45 GiB on a GPU" in check_fit(workload(QWEN3_4B, "recipe=l40s"), 45 * GIB, 48 * GIB)
     assert "of 79 GiB on a GPU" in check_fit(workload(QWEN3_8B, "recipe=node8"), 79 * GIB, 256 * GIB)
     assert workload(QWEN3_4B, "recipe=l40s", "minigrid.check_memory_fit=false") is None
 

@@ -51,7 +51,7 @@ def inspect_model(config: Config, name: str) -> ModelFacts:
             "actor_rollout_ref.model.use_remove_padding=false."
         )
     positions = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    return ModelFacts(tokenizer, positions, ModelShape.of(architecture), architecture)
+    return ModelFacts(tokenizer, positions, ModelShape.of(architecture, trusted), architecture)
 
 
 def is_shrunk(config: Config) -> bool:
