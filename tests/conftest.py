@@ -6,17 +6,20 @@ import sys
 import threading
 import zipfile
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from minigrid_agentloop.config import compose
 from tests.support.forking import forked_workers, stand_in_of
 from tests.support.servers import bundled_server
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # tests/gpu runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Two files are tested at a time. Neither may starve the other, nor spin while it waits for a core.
 os.environ.update(RAY_worker_niceness="0", OMP_NUM_THREADS="1")
