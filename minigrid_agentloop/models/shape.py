@@ -1,7 +1,10 @@
 """A model's sizes, found without its weights."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
+
+from minigrid_agentloop.errors import ConfigError, one_line
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,17 @@ class ModelShape:
 
         sees = type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-        with torch.device("meta"):
-            model = loader.from_config(architecture, trust_remote_code=trust_remote_code)
+        try:
+            with torch.device("meta"):
+                # transformers writes into the config, and would import any attention kernel that it names.
+                model = loader.from_config(
+                    deepcopy(architecture), trust_remote_code=trust_remote_code, attn_implementation="eager"
+                )
+        except (ValueError, ImportError) as error:
+            raise ConfigError(
+                f"A {architecture.model_type} model cannot be built as a language model ({one_line(error, 120)}). "
+                "Choose another actor_rollout_ref.model.path."
+            ) from None
         sizes = [parameter.numel() for parameter in model.parameters()]
         maps = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
 

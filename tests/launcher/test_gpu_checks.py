@@ -8,7 +8,7 @@ import sys
 from dataclasses import asdict
 
 import pytest
-from transformers import Qwen3Config, Qwen3VLConfig
+from transformers import Qwen3Config, Qwen3VLConfig, ViTConfig
 
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.evaluation.players import load_for_play
@@ -48,6 +48,11 @@ def test_the_shape_has_the_published_sizes():
     assert (small.parameters, small.is_tied) == (4_022_468_096, True)
     assert (large.parameters, large.is_tied) == (8_190_735_360, False)
     assert 32 * small.adapter_per_rank == 66_060_288 and 2 * small.cached_per_token == 144 * 1024
+
+
+def test_a_model_that_writes_no_text_is_named():
+    with pytest.raises(ConfigError, match="A vit model cannot be built as a language model"):
+        ModelShape.of(ViTConfig())
 
 
 def test_pinned_weights_take_a_power_of_two_each():
