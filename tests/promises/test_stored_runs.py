@@ -37,7 +37,14 @@ def stored(tmp_path, monkeypatch):
 
 
 def plays(episodes):
-    return {(each["level"], each["seed"]): (each["turns"], each["reward"], each.get("notebook")) for each in episodes}
+    """Without the fields that a turn has gained since, and the probabilities, of which `eval` logs more."""
+    played = {}
+    for each in episodes:
+        turns = [
+            {key: turn[key] for key in turn.keys() - {"info", "reward", "probabilities"}} for turn in each["turns"]
+        ]
+        played[each["level"], each["seed"]] = (turns, each["reward"], each.get("notebook"))
+    return played
 
 
 def logged(folder):
@@ -81,7 +88,8 @@ def test_the_training_run_resumes_with_its_notebooks_and_tasks(tmp_path, quick_s
 def test_the_second_releases_run_needs_none_of_its_overrides_to_resume(tmp_path, quick_start, server_url):
     run = Run(tmp_path, quick_start, sizes=[])
     shutil.copytree(SECOND_RELEASE / "train", run.out_dir)
-    run.assert_eval_repeats_validation(2, Path("again"), f"minigrid.env.url={server_url}")
+    _, episodes = evaluate(Path("again"), f"minigrid.env.url={server_url}", f"minigrid.eval.model={run.out_dir}")
+    assert plays(episodes) == plays(run.played(2, "val")) != {}
     assert command("export", f"minigrid.export.run={run.out_dir}", "minigrid.out_dir=now") == 0
     assert json.loads(Path("now/trained_layouts.json").read_text())["levels"]["UnlockLocal"]
     assert command("report", str(run.out_dir), "--output", "second.html") == 0
