@@ -66,10 +66,7 @@ def _with_shared_prefixes(episodes: list[Episode], prompt_format: PromptFormat) 
         rows = [row for episode in episodes[start : start + _BATCH] for row in to_sequences(episode, prompt_format)]
         ids, count = [row.prompt_ids + row.response_ids for row in rows], _tokens(rows)
         limit = prompt_format.context.max_tokens
-        for micro_batches in range(-(-count // limit), len(ids) + 1):  # as verl looks for their number
-            parts = alike_together(ids, limit, micro_batches)
-            if sum(len(ids[place]) for place in parts[-1]) <= limit:
-                break
+        parts = alike_together(ids, limit)
         whole += count
         computed += sum(len(PrefixTree.of([ids[place] for place in part], "cpu").token_ids) for part in parts)
     return whole, computed

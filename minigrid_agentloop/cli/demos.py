@@ -95,7 +95,7 @@ def _from_play(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]
         async with EnvServer(url, settings.env) as server:
             await server.wake(on_wait=lambda cause: say(f"Waiting for {server.address}: {cause}"))
             await probe.check_levels(server, settings.levels)
-            await probe.check_seeds(server, settings.levels[0], settings.prompt.example_actions)
+            await probe.check_seeds(server, settings.levels[0], settings.prompt.example_commands)
             await check_bot(server, settings)
             tasks = await training_tasks(server, settings, say)
             with claim(out_dir, described):

@@ -10,7 +10,6 @@ from minigrid_agentloop.client.errors import NothingListening, Refused, ServerFu
 from minigrid_agentloop.client.remote import EnvServer, get_json
 from minigrid_agentloop.config.address import parse_address, read_token
 from minigrid_agentloop.config.settings import AttemptSettings, EnvSettings
-from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.types import Observation, Task
 from minigrid_agentloop.errors import ConfigError, EpisodeError, one_line
 
@@ -63,8 +62,6 @@ async def check_seeds(server: EnvServer, level: str, commands: list[str]) -> str
     """Play a few moves too: some games hide what the seed chose until then."""
     if server.settings.actions == "skills":
         commands = ["explore"]
-    elif "state_hash" in (await server.wake()).offers:  # our protocol, and the examples may be a parser's replies
-        commands = [command for command in commands if command in COMMANDS]
     commands = commands[:3] or _MOVES
     first = await _traces(server, level, commands)
     again = await _traces(server, level, commands)

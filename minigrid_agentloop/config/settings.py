@@ -150,6 +150,11 @@ class PromptSettings(Section):
         return 8 + 8 * self.max_actions + around_the_action + self.thinking_budget
 
     @property
+    def example_commands(self) -> list[str]:
+        """With a parser, the examples are replies, which no server takes."""
+        return [] if self.parser else self.example_actions
+
+    @property
     def thinking_budget(self) -> int:
         return 1024 if self.thinking else 0
 
@@ -347,7 +352,7 @@ class EvalSettings(Section):
     compare_memory: bool = False
     """Also play the same seeds with `memory.blank`, and print the difference."""
     trust_remote_code: bool = False
-    """Run the code that comes with the model, and the reward functions that a run's folder names."""
+    """Run the code that comes with a model, and the functions that a run or an export names. All commands read it."""
     vllm_args: dict[str, Any] = {}
     """Further arguments of vLLM's engine."""
     base_url: Annotated[str | None, _LOCAL] = None

@@ -65,7 +65,7 @@ async def _choose_tasks(
 ) -> tuple[list[Task], dict[str, int | None]]:
     """Check the server, and choose each level's held-out tasks. Also count those whose layout was trained on."""
     findings = [await probe.check_levels(server, settings.levels)]
-    findings.append(await probe.check_seeds(server, settings.levels[0], settings.prompt.example_actions))
+    findings.append(await probe.check_seeds(server, settings.levels[0], settings.prompt.example_commands))
     for finding in findings:
         if finding.startswith("warning"):
             say(f"W{finding[1:]}.")
@@ -108,7 +108,10 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self._path = self.out_dir / EPISODES
-        single_moves = self.settings.with_values({"env.actions": "primitive"})  # the yardstick is the same for skills
+        # The yardstick is the same for skills, and for any way of reading and replying.
+        single_moves = self.settings.with_values(
+            {"env.actions": "primitive", "prompt.parser": None, "prompt.observation": None}
+        )
         plain = Rules.from_settings(single_moves).with_limits(max_turns=None)  # the bot makes one move a turn
         self._bot_rules = replace(plain, attempts=plain.attempts.model_copy(update={"count": 1}))
         self._scores: dict[Play, Score] = {}

@@ -15,10 +15,8 @@ from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.ray import is_local
 from minigrid_agentloop.storage.run_folder import holds_results, read_run
 
-_LIBRARIES = "actor_rollout_ref.model.external_lib"
 _TRANSFER = "actor_rollout_ref.rollout.checkpoint_engine.backend"
 _TINY_ARCHITECTURE = "minigrid.tiny.architecture"
-_CPU_ENGINE = "minigrid_agentloop.training.cpu.engine"
 _LARGEST_KEPT_MODEL = 2**30
 Changes = dict[str, Any]
 
@@ -83,8 +81,6 @@ def _batch_changes(config: Config, table: dict[str, Any]) -> Changes:
 
 def _machine_changes(config: Config, table: dict[str, Any]) -> Changes:
     changes = dict(table["always"])
-    libraries = config.get(_LIBRARIES) or []
-    changes[_LIBRARIES] = [*([libraries] if isinstance(libraries, str) else libraries), _CPU_ENGINE]
     if is_local(config):
         changes["trainer.nnodes"] = 1
     if mode_of(config.tree) == "separate_async":

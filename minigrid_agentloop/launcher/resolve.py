@@ -38,7 +38,7 @@ from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
-from minigrid_agentloop.storage.inheritance import inherit
+from minigrid_agentloop.storage.inheritance import check_same_observation, inherit
 from minigrid_agentloop.storage.resuming import values_to_take
 from minigrid_agentloop.storage.run_folder import choose_out_dir, holds_results, read_run
 from minigrid_agentloop.storage.trained import SFT_MODEL, exported_model, read_note
@@ -144,6 +144,7 @@ def _with_demonstrations(config: Config) -> Config:
 
     ours = config.settings
     for folder, stored in sets.items():
+        check_same_observation(stored, ours)
         theirs = Settings.parse(stored["minigrid"])
         for key in ("actions", "text_style", "view", "whole_map", "level_kwargs"):
             there = getattr(theirs.env, key)

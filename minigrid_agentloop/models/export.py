@@ -64,7 +64,7 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
         write_text(folder / NOTE, yaml.safe_dump(note, sort_keys=False, allow_unicode=True))
         write_text(folder / "README.md", _card(note, checkpoint, is_adapter, sees))
         for name, text in checkpoint.notebooks.items():
-            write_text(folder / "memory" / Path(name).name, f"{text}\n")  # a stored name must not lead elsewhere
+            write_text(folder / "memory" / name, f"{text}\n")
         run = checkpoint.folder
         write_layouts(folder, join_layouts(training_layouts(run), read_layouts(run), inherited_layouts(stored)))
 

@@ -24,6 +24,9 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
     state = json.loads((checkpoint / _STATE).read_text())
     if state["format_version"] > _STATE_VERSION:
         raise ConfigError(f"{checkpoint} was written by a newer release. Upgrade minigrid-agentloop.")
+    for name in state.get("notebooks", {}):
+        if Path(name).name != name:  # it will be written to, and the folder may be anybody's
+            raise ConfigError(f"{checkpoint / _STATE} names a notebook outside its folder. Choose another checkpoint.")
     return state
 
 

@@ -26,10 +26,7 @@ def settings_from(config: Config, stored: dict[str, Any], warn: Callable[[str], 
 def inherit(config: Config, stored: dict[str, Any], role: Role, warn: Callable[[str], None]) -> Config:
     """The stored values become overrides, so that the trainer's process gets them too."""
     inherited = _inherited(config, stored, role, warn)
-    config = config.with_values({f"minigrid.{key}": value for key, value in inherited.items()})
-    if role is Role.FROM_DEMOS:
-        check_same_observation(stored, config.settings)
-    return config
+    return config.with_values({f"minigrid.{key}": value for key, value in inherited.items()})
 
 
 def check_same_observation(stored: dict[str, Any], settings: Settings) -> None:

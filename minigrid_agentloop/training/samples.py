@@ -11,7 +11,7 @@ which gives the gradient of: the loss of all groups + for each imitation functio
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class Sample:
 
     rollout: Rollout
     group: Group | None  # None for an episode that is imitated
-    advantages: torch.Tensor | None = None  # with a critic, they come once it has valued the batch
+    advantages: torch.Tensor = field(default_factory=torch.Tensor)  # with a critic, they come once it has valued it
     returns: torch.Tensor | None = None  # the critic's targets
 
     def by_token(self, by_turn: list[float]) -> torch.Tensor:

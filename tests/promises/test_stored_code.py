@@ -161,5 +161,5 @@ def test_only_the_command_lets_export_run_a_models_code(stored_trust, runs, mark
 def test_export_writes_no_notebook_outside_its_folder(runs, marker):
     file = runs / "train" / STEP / "minigrid_state.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"notebooks": {str(marker): "planted"}}))
-    command("export", "minigrid.export.run=train", "minigrid.export.format=adapter", "minigrid.out_dir=out")
-    assert not marker.exists() and Path("out/memory/marker").exists()
+    assert command("export", "minigrid.export.run=train", "minigrid.export.format=adapter", "minigrid.out_dir=out") == 2
+    assert not marker.exists()

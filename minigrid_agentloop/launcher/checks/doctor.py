@@ -110,7 +110,7 @@ async def _examine_server(
             report("capacity", await _check_capacity(server, min(at_once, _MOST_SESSIONS_PROBED)))
         report("level", await probe.check_levels(server, settings.all_levels))
         await probe.check_variants(server, settings.attempts)
-        report("seed", await probe.check_seeds(server, settings.levels[0], settings.prompt.example_actions))
+        report("seed", await probe.check_seeds(server, settings.levels[0], settings.prompt.example_commands))
 
         short = rules.with_limits(train_max_turns=_SAMPLE_TURNS)
         at_most = asyncio.Semaphore(16)

@@ -113,7 +113,7 @@ class MiniGridAgentLoop(AgentLoopBase):
                 )
         if runner.settings.env.url:
             await probe.check_levels(runner.server, [level])
-            await probe.check_seeds(runner.server, level, runner.settings.prompt.example_actions)
+            await probe.check_seeds(runner.server, level, runner.settings.prompt.example_commands)
 
 
 def _output(tokens: TokenSequence, rollout: Rollout, step: int, sampling_params: dict[str, Any]) -> AgentLoopOutput:
