@@ -19,6 +19,8 @@ _GRACE_SECONDS = 10
 def supervise(command: Sequence[str], environment: dict[str, str], log: Path, on_tick: Callable[[], None]) -> int:
     """Run `command` with its output appended to `log`, and return its exit status."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Ray's orphans become our children, so that we can find them
+    # Slurm sets AMD's variable for NVIDIA's cards too, and verl refuses it beside CUDA_VISIBLE_DEVICES.
+    environment = {name: value for name, value in environment.items() if name != "ROCR_VISIBLE_DEVICES"}
     earlier = set(psutil.Process().children(recursive=True))
     with log.open("ab") as output:
         child = subprocess.Popen(
