@@ -46,7 +46,7 @@ from minigrid_agentloop.storage.trained import SFT_MODEL, exported_model, read_n
 # A cluster's workers inherit nothing from this shell. No secret may be listed here, since the config is logged.
 _PASSED_ON = (
     *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"),
-    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "VLLM_DISABLE_COMPILE_CACHE"),
 )
 
 
@@ -210,6 +210,8 @@ def _defaults(config: Config) -> dict[str, Any]:
     if shlex.quote(sys.executable) != sys.executable:  # Ray puts the path into a shell line as it is
         values[PY_EXECUTABLE] = shlex.quote(sys.executable)
     variables = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)}
+    # verl turns the cache off, for fear of half-written files. Since 2.10, torch writes them atomically.
+    variables.setdefault("VLLM_DISABLE_COMPILE_CACHE", "0")
     variables |= {"TENSORBOARD_DIR": str(out_dir / "tensorboard"), "WANDB_DIR": str(out_dir)}
     return values | {f"{ENV_VARS}.{name}": value for name, value in variables.items()}
 
