@@ -20,7 +20,8 @@ from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, suggest
 from minigrid_agentloop.policies.constrained import Drawn, choose
 from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed, read_reply
-from minigrid_agentloop.policies.vllm_process import TidyWorker, cause_of, output_to
+from minigrid_agentloop.policies.vllm_process import cause_of, output_to
+from minigrid_agentloop.policies.vllm_worker import TidyWorker
 from minigrid_agentloop.sampler.loading import picture_options, placeholder_ids
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM allocates

@@ -1,22 +1,19 @@
-"""vLLM's engine is a process of its own. This starts it quietly, reads its errors, and leaves nothing behind."""
+"""vLLM's engine is a process of its own. This starts it quietly, and reads its errors."""
 
 import os
 import re
-import signal
 import sys
-import threading
-import time
+import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from minigrid_agentloop.errors import one_line
 from minigrid_agentloop.files import is_installed
 
-_OWNER = "MINIGRID_VLLM_OWNER"
+# Left alone, each of these libraries listens on an address that other machines reach.
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+OWNER = "MINIGRID_VLLM_OWNER"
 _ERROR = re.compile(r"\b\w+Error: (.+)")
 
 
@@ -25,8 +22,8 @@ def prepare_environment(has_gpu: bool) -> bool:
     own_the_engine()
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would keep our lock and our server's pipe open
-    for name, value in {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "ERROR"}.items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.update(ON_LOOPBACK)
     on_cpu = not has_gpu and is_installed("minigrid_vllm_on_cpu")
     if on_cpu:
         os.environ["MINIGRID_VLLM_ON_CPU"] = "1"
@@ -34,33 +31,10 @@ def prepare_environment(has_gpu: bool) -> bool:
 
 
 def own_the_engine() -> None:
-    """The engines that this process starts with `TidyWorker` will end when it does."""
-    os.environ[_OWNER] = str(os.getpid())
-
-
-class TidyWorker:
-    """A `worker_extension_cls` that leaves nothing behind. An engine whose owner was killed would keep the GPU."""
-
-    def __new__(cls, **_: Any) -> "TidyWorker":
-        owner = psutil.Process(int(os.environ[_OWNER]))
-        threading.Thread(target=_end_with, args=[owner], daemon=True).start()
-        return super().__new__(cls)
-
-    def unlink_shared_memory(self) -> None:
-        """Call it once all processes have attached. The kernel then frees the segments however those end."""
-        # By inode, since a semaphore is mapped under the temporary name that it was made with.
-        inodes = {line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line}
-        for entry in os.scandir("/dev/shm"):
-            if entry.name.startswith(("psm_", "sem.mp-")) and str(entry.inode()) in inodes:
-                Path(entry).unlink(missing_ok=True)
-
-
-def _end_with(owner: psutil.Process) -> None:
-    # `owner.wait()` would go on until the owner's parent had collected its exit status.
-    with suppress(psutil.NoSuchProcess):
-        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
+    """The engines that this process starts with `TidyWorker` will end when it does, and find its programs."""
+    os.environ[OWNER] = str(os.getpid())
+    # FlashInfer compiles with the `ninja` that pip installed, and the environment may never have been activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 
 
 @contextmanager

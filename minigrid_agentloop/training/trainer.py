@@ -167,7 +167,7 @@ class EpisodeTrainer(PPOTrainer):
         check_resumed_checkpoint(config.trainer)
         manager = f"{Manager.__module__}.{Manager.__name__}"
         OmegaConf.update(config, "actor_rollout_ref.rollout.agent.agent_loop_manager_class", manager, force_add=True)
-        RolloutReplicaRegistry.register("vllm", lambda: import_module(f"{__package__}.plugin.vllm_replica").Replica)
+        RolloutReplicaRegistry.register("vllm", lambda: import_module(f"{__package__}.vllm_replica").Replica)
         if config.trainer.total_training_steps:
             config.trainer.total_epochs = config.trainer.total_training_steps  # else it stops early, without a word
         super().__init__(config)

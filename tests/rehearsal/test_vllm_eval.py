@@ -10,6 +10,7 @@ import torch
 from minigrid_agentloop.errors import ConfigError
 from tests.support.playing import make_settings
 from tests.support.servers import wait_until
+from tests.support.sockets import beyond_loopback, listeners
 from tests.support.vllm import needs_vllm, vllm_eval
 
 pytestmark = [pytest.mark.slow, needs_vllm]
@@ -45,5 +46,6 @@ def test_a_killed_evaluation_leaves_no_process_and_no_shared_memory(tmp_path):
         mapped = {each.path for process in started for each in process.memory_maps() if "/shm/psm_" in each.path}
         assert mapped and not any(map(os.path.exists, mapped))
         assert any(process.environ().get("VLLM_NO_USAGE_STATS") == "1" for process in started)
+        assert listeners(started) and not beyond_loopback(listeners(run.processes()))
         run.process.send_signal(signal.SIGKILL)
         wait_until(lambda: not run.processes(), 120)

@@ -12,11 +12,15 @@ import ray
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
-from minigrid_agentloop.policies.vllm_process import TidyWorker, own_the_engine
+from minigrid_agentloop.policies.vllm_process import own_the_engine
+from minigrid_agentloop.policies.vllm_worker import TidyWorker
 
 
 class WorkerExtension(vLLMColocateWorkerExtension, TidyWorker):
-    pass
+    def __new__(cls, **arguments: Any) -> Any:
+        worker = super().__new__(cls, **arguments)
+        worker.keep_store_on_loopback(**arguments)  # verl's `__new__` passes no arguments on to ours
+        return worker
 
 
 class Server(vLLMHttpServer):
