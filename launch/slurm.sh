@@ -26,6 +26,11 @@ else
   if $REHEARSE; then gpus=${SLURM_GPUS_ON_NODE:-1}; else gpus=${SLURM_GPUS_ON_NODE:-8}; fi
 fi
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+if ((${#nodes[@]} == 1)); then
+  # One node needs no cluster. The run starts a Ray of its own, and nothing listens beyond the loopback interface.
+  RAY_ADDRESS=local exec bash "$ROOT/launch/grpo_cluster.sh" "trainer.n_gpus_per_node=$gpus" "$@"
+fi
+
 # Ray's CPU slots are bookkeeping, so a node with few cores is still given as many as a run reserves.
 cpus=$((3 * gpus + 4))
 if ((${SLURM_CPUS_ON_NODE:-0} > cpus)); then cpus=$SLURM_CPUS_ON_NODE; fi

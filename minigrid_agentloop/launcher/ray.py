@@ -1,4 +1,4 @@
-"""How Ray is started: with enough CPU slots not to hang, and without calling anything outside this machine."""
+"""How Ray is started: with enough CPU slots not to hang, and with no call to or from another machine."""
 
 import os
 import secrets
@@ -8,7 +8,9 @@ from typing import Any
 
 from minigrid_agentloop.config.compose import ENV_VARS, Config
 from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.launcher import rendezvous
 from minigrid_agentloop.launcher.modes import sampler_gpus
+from minigrid_agentloop.policies.vllm_process import ON_LOOPBACK
 
 RAY_INIT = "ray_kwargs.ray_init"
 READ_ON_IMPORT = {
@@ -47,12 +49,18 @@ def local_ray_values(config: Config) -> dict[str, Any]:
     if not is_local(config):
         return {}
     # Slots are bookkeeping, not cores. Ray starts an idle process for each, so a run takes no more than it needs.
-    defaults = {"num_cpus": cpus_needed(config), "include_dashboard": False}
+    defaults: dict[str, Any] = {"num_cpus": cpus_needed(config), "include_dashboard": False}
+    defaults["runtime_env.worker_process_setup_hook"] = f"{rendezvous.__name__}.{rendezvous.meet_in_a_file.__name__}"
     if config.get("trainer.device") == "cpu":
         gpus = config.get("trainer.n_gpus_per_node") + sampler_gpus(config)
         defaults |= {"num_gpus": gpus, "object_store_memory": 2**30}
-    unset = {f"{RAY_INIT}.{key}": value for key, value in defaults.items() if config.get(f"{RAY_INIT}.{key}") is None}
-    return unset | {f"{ENV_VARS}.HOME": str(Path.home())}  # for model caches and logins
+    values = {f"{RAY_INIT}.{key}": value for key, value in defaults.items() if config.get(f"{RAY_INIT}.{key}") is None}
+    values[f"{ENV_VARS}.HOME"] = str(Path.home())  # for model caches and logins
+    # A cluster's shells often name an interface for runs on several nodes. Only an override counts here.
+    for name, value in ON_LOOPBACK.items():
+        if not config.was_given(f"{ENV_VARS}.{name}"):
+            values[f"{ENV_VARS}.{name}"] = value
+    return values
 
 
 def driver_environment(config: Config, private_home: Path) -> dict[str, str]:
@@ -62,9 +70,7 @@ def driver_environment(config: Config, private_home: Path) -> dict[str, str]:
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each of Ray's processes would compile verl anew
     if not is_local(config):
         return environment
-    if config.get("trainer.device") == "cpu":
-        # torch's usual rendezvous, over TCP, asks the name server what the loopback address is called.
-        environment["DIST_INIT_METHOD"] = f"file://{private_home / 'rendezvous'}"
+    environment[rendezvous.FOLDER] = str(private_home)
     return environment | local_ray_environment(private_home)
 
 
@@ -81,7 +87,6 @@ def local_ray_environment(private_home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "none",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
+        **ON_LOOPBACK,
         **READ_ON_IMPORT,
     }

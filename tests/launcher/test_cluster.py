@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -83,6 +84,31 @@ def test_a_job_from_a_bare_machine_runs_the_python_that_the_head_has(tmp_path):
     on_the_head = bash("-c", f"{entrypoint} --dry-run", PATH=f"{Path(sys.executable).parent}:/usr/bin:/bin")
     assert f"{tmp_path}/runs/" in on_the_head.stdout, on_the_head.stderr
     assert "Set CLUSTER_PYTHON" in bash("-c", f"{entrypoint} --dry-run").stderr
+
+
+@pytest.mark.slow
+def test_a_batch_job_on_one_node_starts_a_ray_of_its_own(tmp_path):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$3"\n')  # a list of one node is that node's name
+    (tmp_path / "scontrol").chmod(0o700)
+    slurm = {
+        "SLURM_SUBMIT_DIR": str(ROOT),
+        "SLURM_JOB_NODELIST": "node1",
+        "SLURM_JOB_ID": "1",
+        "SLURM_GPUS_ON_NODE": "2",
+    }
+    env = os.environ | slurm | {"PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    shown = subprocess.check_output(["bash", ROOT / "launch/slurm.sh", "recipe=cpu", "--dry-run"], env=env, text=True)
+    assert re.findall(r"ray_init.address=\W*(\w+)", shown) == ["local"]
+    assert "trainer.n_gpus_per_node=2" in shown
+
+
+def test_amds_variable_reaches_no_trainer(tmp_path):
+    """Both `train` and `sft` start theirs in this way."""
+    slurms = {"ROCR_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    program = "import os, sys; from pathlib import Path; from minigrid_agentloop.launcher.process import supervise\n"
+    program += "supervise(['env'], dict(os.environ), Path(sys.argv[1]), lambda: None)"
+    subprocess.run([sys.executable, "-c", program, tmp_path / "log"], env=os.environ | slurms, check=True)
+    assert re.findall(r"\w+_VISIBLE_DEVICES=0", (tmp_path / "log").read_text()) == ["CUDA_VISIBLE_DEVICES=0"]
 
 
 def question(env):

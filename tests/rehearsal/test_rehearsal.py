@@ -12,6 +12,7 @@ from minigrid_agentloop.models.shards import read_weights
 from tests.support.commands import command, evaluate
 from tests.support.forking import stand_in_of
 from tests.support.runs import Run
+from tests.support.sockets import beyond_loopback, listeners_of, outer_interface
 from tests.support.vllm import TINY_REHEARSAL, least_prefill, needs_vllm, vllm_eval
 
 pytestmark = [pytest.mark.slow, needs_vllm]
@@ -49,6 +50,8 @@ def l40s(tmp_path_factory, quick_start):
     folder = tmp_path_factory.mktemp("l40s")
     (folder / "trl").mkdir()  # verl would take it for the package
     (folder / "drop_sync.py").write_text(DROP_THE_FOURTH_SYNC)
+    # As in a shell that Slurm started, on a cluster that names its interface.
+    site = {"ROCR_VISIBLE_DEVICES": "0", "GLOO_SOCKET_IFNAME": outer_interface() or "lo"}
     run = Run(
         folder,
         quick_start,
@@ -61,9 +64,12 @@ def l40s(tmp_path_factory, quick_start):
         "trainer.logger=[console,wandb]",
         launcher="grpo_l40s.sh",
         sizes=[],
-        env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
+        env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **site},
     )
-    run.finish()
+    with run.started():
+        run.wait_for_step(0)
+        run.listeners = listeners_of(run)
+        run.expect_exit(0)
     run.first_output = run.output
     with run.started("trainer.total_training_steps=6", f"{A}.model.external_lib=drop_sync"):
         run.expect_exit(1)
@@ -78,6 +84,20 @@ def test_the_l40s_launcher_trains_through_vllm_and_resumes(l40s):
     assert json.loads((l40s.out_dir / "tiny-model/config.json").read_text())["architectures"] == ["Qwen3ForCausalLM"]
     log = (l40s.out_dir / "train.log").read_text()
     assert set(re.findall(r"vLLM on a CPU: ([\w ]+\d)", log)) == {"model runner V2", "sleep at level 1"}
+
+
+def test_a_run_on_one_machine_listens_on_loopback_only(l40s):
+    assert beyond_loopback(l40s.listeners) == set()
+    names = " ".join(name for name, _, _ in l40s.listeners)
+    for part in ("gcs_server", "raylet", "TransferQ", "SimpleStor", "ray::Worker", "ray::Server", "VLLM::Worker"):
+        assert part in names
+    if not outer_interface():
+        pytest.skip("this machine has only a loopback address, so a socket on the node's own would pass")
+
+
+def test_vllms_compile_cache_is_on(l40s):
+    started_with = re.search(r"ray init kwargs: .*", (l40s.out_dir / "train.log").read_text())[0]
+    assert "'VLLM_DISABLE_COMPILE_CACHE': '0'" in started_with
 
 
 def test_one_dropped_sync_stops_the_run_before_the_update(l40s):
@@ -126,7 +146,10 @@ def test_a_reply_that_ends_with_a_second_end_token_is_whole(l40s, tmp_path):
 def test_node8_syncs_all_weights_to_vllm_over_two_ranks(tmp_path, quick_start):
     smaller = ["data.train_batch_size=4", f"{A}.actor.ppo_mini_batch_size=2", "minigrid.rows.val=2", SHORT_PROMPT]
     run = Run(tmp_path, quick_start, *EXACT, *smaller, launcher="grpo_cluster.sh", sizes=[])
-    run.finish()
+    with run.started():
+        run.wait_for_step(0)
+        assert beyond_loopback(listeners_of(run)) == set()
+        run.expect_exit(0)
     assert_the_sampler_kept_up(run, steps=3)
     assert "sleep at level 2" in (run.out_dir / "train.log").read_text()
     assert len(list(run.checkpoint(3).glob("actor/model_world_size_2_rank_*.pt"))) == 2

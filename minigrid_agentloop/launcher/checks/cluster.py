@@ -11,6 +11,7 @@ from typing import Any
 from minigrid_agentloop.config.compose import ATTENTION, MODEL, Config
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.launcher.checks.machine import uses_bf16
+from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.modes import sampler_gpus
 from minigrid_agentloop.launcher.ray import cpus_needed
 from minigrid_agentloop.launcher.tracking import uses_wandb
@@ -35,6 +36,11 @@ def check_cluster(config: Config, workload: Workload | None) -> str:
         ray.shutdown()
     if problems:
         raise ConfigError("\n".join(problems))
+    if len(nodes) == 1:
+        warn(
+            "Warning: on a Ray cluster, TransferQueue, vLLM and torch take connections from other machines, with no "
+            "login. One node needs no cluster: with ray_kwargs.ray_init.address=local they stay on loopback."
+        )
     return f"{len(nodes)} nodes have the plugin, the folders and a server"
 
 
