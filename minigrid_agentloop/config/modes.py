@@ -35,10 +35,16 @@ def updates_per_step(tree: Any) -> int:
     return tree.data.train_batch_size // tree.actor_rollout_ref.actor.ppo_mini_batch_size
 
 
+def sends_adapter_apart(tree: Any) -> bool:
+    """Whether a LoRA adapter travels, without its base, to a sampler on devices of its own."""
+    model = tree.actor_rollout_ref.model
+    return mode_of(tree) == "separate_async" and model.lora_rank > 0 and not model.lora.merge
+
+
 def asynchrony_problems(tree: Any, settings: Settings) -> Iterator[str]:
-    mode, model = mode_of(tree), tree.actor_rollout_ref.model
-    if mode == "separate_async" and model.lora_rank and not model.lora.merge:
-        yield f"In separate_async only a merged adapter reaches the sampler. Set {_A}.model.lora.merge=true."
+    mode = mode_of(tree)
+    if sends_adapter_apart(tree) and not is_ours(tree):
+        yield f"In verl's separate_async only a merged adapter reaches the sampler. Set {_A}.model.lora.merge=true."
     if mode == "sync" or not is_ours(tree):
         return
     correction, threshold = tree.algorithm.rollout_correction, tree.trainer.v1.sampler.max_off_policy_threshold
@@ -66,6 +72,10 @@ def _separate_problems(tree: Any) -> Iterator[str]:
         yield f"separate_async needs GPUs for the sampler. Set {_A}.rollout.nnodes and {_A}.rollout.n_gpus_per_node."
     if rollout.checkpoint_engine.backend == "naive":
         yield f"In separate_async weights travel between GPUs. Set {_A}.rollout.checkpoint_engine.backend=nccl."
+    if sends_adapter_apart(tree) and rollout.load_format.startswith("dummy"):
+        yield f"The sampler is sent only the adapter, and must read its base. Set {_A}.rollout.load_format=safetensors."
+    if sends_adapter_apart(tree) and rollout.checkpoint_engine.backend == "delta_sharded":
+        yield f"delta_sharded cannot carry a LoRA adapter. Set {_A}.rollout.checkpoint_engine.backend=nccl."
     if options.parameter_sync_step != updates_per_step(tree):
         yield f"{_SEPARATE}.parameter_sync_step must be the mini-batches in a batch: {updates_per_step(tree)}."
     if options.hybrid_rollout.enable_switch:

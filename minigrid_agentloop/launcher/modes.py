@@ -32,7 +32,6 @@ def _for_separate_gpus(config: Config) -> dict[str, Any]:
     values = {
         f"{_A}.hybrid_engine": False,
         f"{_A}.rollout.nnodes": config.get(f"{_A}.rollout.nnodes") or 1,
-        f"{_A}.model.lora.merge": bool(config.get(f"{_A}.model.lora_rank")),
     }
     if config.get(f"{_A}.actor.ppo_mini_batch_size"):
         values["trainer.v1.separate_async.parameter_sync_step"] = updates_per_step(config.tree)

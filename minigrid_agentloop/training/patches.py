@@ -1,14 +1,17 @@
-"""Each change that we make to verl itself, with its reason. Importing this module applies them.
+"""Each change that we make to verl itself, with its reason. Importing this module applies those that all runs need.
 
 Our engine imports it, so it reaches only the runs that name the engine, or this module, in `model.external_lib`.
 """
 
 import logging
 import sys
+from functools import partial
 from typing import Any
 
+import ray
 from verl.trainer.ppo.v1 import trainer_separate_async
 from verl.utils import tensordict_utils
+from verl.utils.device import get_device_id
 from verl.workers import engine_workers
 from verl.workers.engine import base
 
@@ -30,6 +33,36 @@ def fix_position_ids(data: Any) -> None:
         sequences = list(ids.values().split(_POSITION_ROWS))
         data["position_ids"] = tensordict_utils.nested_tensor_from_tensor_list(sequences)
     tensordict_utils.maybe_fix_3d_position_ids(data)
+
+
+def sync_adapter_alone(trainers: Any, replicas: list[Any]) -> None:
+    """Make the checkpoint engine carry a LoRA adapter to samplers on devices of their own, which read its base.
+
+    verl sends them the frozen base, or else merged weights, which in 16 bits have lost most of an early update. Both
+    ends can handle an adapter, as they do on shared devices. They are only never told that it is one.
+    """
+
+    def send_adapter(worker: Any) -> dict[str, Any]:
+        (role,) = [role for role in worker.worker_dict.values() if getattr(role, "actor", None)]
+        gather = role.actor.engine.get_per_tensor_param
+        layered = role.config.rollout.layered_summon
+
+        def gather_adapter(**options: Any) -> tuple[Any, Any]:
+            if options:  # for a sampler on this worker's own device
+                return gather(**options)
+            adapter, peft_config = gather(layered_summon=layered, base_sync_done=True)
+            return ((name, tensor.to(get_device_id())) for name, tensor in adapter), peft_config
+
+        role.actor.engine.get_per_tensor_param = gather_adapter
+        return gather_adapter()[1]
+
+    def expect_adapter(worker: Any, peft_config: dict[str, Any]) -> None:
+        sampler = worker.server_adapter
+        sampler.update_weights = partial(sampler.update_weights, peft_config=peft_config, base_sync_done=True)
+
+    peft_configs = ray.get([worker.__ray_call__.remote(send_adapter) for worker in trainers.workers])
+    receivers = [worker for replica in replicas for worker in replica.workers]
+    ray.get([worker.__ray_call__.remote(expect_adapter, peft_configs[0]) for worker in receivers])
 
 
 engine_workers.maybe_fix_3d_position_ids = fix_position_ids

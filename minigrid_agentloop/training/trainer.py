@@ -21,7 +21,7 @@ from verl.utils.import_utils import import_external_libs
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from minigrid_agentloop.config.compose import settings_of
-from minigrid_agentloop.config.modes import mode_of, updates_per_step
+from minigrid_agentloop.config.modes import mode_of, sends_adapter_apart, updates_per_step
 from minigrid_agentloop.config.requirements import (
     averages_each_sequence,
     curriculum_problems,
@@ -44,6 +44,7 @@ from minigrid_agentloop.training.cpu.client import BatchingClient
 from minigrid_agentloop.training.direct_client import DirectClient
 from minigrid_agentloop.training.estimators import check_registered, estimate
 from minigrid_agentloop.training.learner import Learner
+from minigrid_agentloop.training.patches import sync_adapter_alone
 from minigrid_agentloop.training.recorder import Recorder
 from minigrid_agentloop.training.rollout_worker import Manager, task_in
 from minigrid_agentloop.training.rollouts import Rollouts, Workers
@@ -243,6 +244,11 @@ class ColocateAsyncTrainer(EpisodeTrainer, PPOTrainerColocateAsync):
 
 class SeparateAsyncTrainer(EpisodeTrainer, PPOTrainerSeparateAsync):
     """The sampler has devices of its own, and plays on while a step trains."""
+
+    def on_init_end(self) -> None:
+        if sends_adapter_apart(self.config):
+            sync_adapter_alone(self.actor_rollout_wg, self.standalone_server_manager.get_replicas())
+        super().on_init_end()
 
 
 TRAINERS = {"sync": SyncTrainer, "colocate_async": ColocateAsyncTrainer, "separate_async": SeparateAsyncTrainer}
