@@ -37,6 +37,7 @@ from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
 from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
+from minigrid_agentloop.launcher.warm_start import base_and_adapter
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
 from minigrid_agentloop.storage.inheritance import check_same_observation, inherit
 from minigrid_agentloop.storage.resuming import values_to_take
@@ -84,7 +85,8 @@ def with_derived_values(config: Config, command: str = "train") -> Config:
     unset = {key: value for key, value in _defaults(config).items() if config.get(key) is None}
     config = config.with_values(unset | _absolute_paths(config))
     unless_given = {key: value for key, value in _suitable_values(config).items() if not config.was_given(key)}
-    return config.with_values(unless_given | _curriculum_levels(config) | values_for_mode(config))
+    config = config.with_values(unless_given | _curriculum_levels(config) | values_for_mode(config))
+    return config.with_values(base_and_adapter(config, command))
 
 
 def _with_starting_model(overrides: Sequence[str], directory: Path, name: str) -> Config:

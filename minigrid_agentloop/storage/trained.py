@@ -12,6 +12,9 @@ from minigrid_agentloop.storage.run_folder import TINY_FOLDER, read_run
 
 NOTE, LAYOUTS = "minigrid.yaml", "trained_layouts.json"
 SFT_MODEL = "model"  # the folder in which `sft` leaves its result
+ADAPTER = "adapter"  # the folder in which a merged export keeps the adapter that went into it
+# A run can go on training that adapter if it agrees on these keys of verl's `model`, and on the rank and alpha.
+SHAPE_AN_ADAPTER = ("target_modules", "exclude_modules", "tokenizer_path", "custom_chat_template")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ def exported_model(model: str | None) -> str | None:
             f"{folder} holds no whole model. Make one with: minigrid-agentloop export minigrid.export.run=FOLDER"
         )
     return str(folder) if model and (folder / NOTE).exists() else None
+
+
+def starting_model(model: dict[str, Any]) -> str:
+    """The model that a run was told to start from, even if it began with that export's base and adapter."""
+    adapter = Path(model.get("lora_adapter_path") or "")
+    if adapter.name == ADAPTER and (adapter.parent / NOTE).exists():
+        return str(adapter.parent)
+    return model["path"]
 
 
 def kind_at(run: dict[str, Any], step: int) -> str:
@@ -92,7 +103,8 @@ def read_layouts(folder: str | Path) -> dict[str, set[str]]:
 
 def inherited_layouts(model: dict[str, Any]) -> dict[str, set[str]]:
     """Those of the model and the adapter that a run begins with."""
-    return join_layouts(*(read_layouts(model[key]) for key in ("path", "lora_adapter_path") if model.get(key)))
+    folders = {model["path"], model.get("lora_adapter_path"), starting_model(model)}
+    return join_layouts(*(read_layouts(folder) for folder in folders if folder))
 
 
 def join_layouts(*sources: dict[str, set[str]]) -> dict[str, set[str]]:
