@@ -63,6 +63,12 @@ _COMMANDS = {
         ("levels", "seed", "out_dir", "env.tile_size", "prompt", "context", "sft", "tiny"),
         "  recipe=cpu|l40s|l40s_vision|node8, actor_rollout_ref.model.path and trainer.n_gpus_per_node\n",
     ),
+    "warm-start": _Command(
+        "run demos, sft and train, evaluate each stage, and write one report",
+        "minigrid.levels=GoToObjS6 minigrid.out_dir=runs/warm",
+        (*_TRAINING, "demos", "sft", "eval"),
+        _VERL,
+    ),
     "export": _Command(
         "turn a checkpoint into a Hugging Face model or a PEFT adapter",
         "minigrid.export.run=runs/sft minigrid.out_dir=runs/model",
@@ -112,12 +118,15 @@ def make_parser() -> argparse.ArgumentParser:
             commands[name].add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     for name in ("train", "sft", "supervise"):
         commands[name].add_argument("--dry-run", action="store_true", help="print what verl would be given, and stop")
-    for name in ("train", "sft", "supervise", "doctor"):
+    commands["warm-start"].add_argument("--dry-run", action="store_true", help="print each stage's command, and stop")
+    commands["warm-start"].add_argument("--no-untrained", action="store_true", help="do not evaluate the first model")
+    for name in ("train", "sft", "warm-start", "supervise", "doctor"):
         commands[name].add_argument(
-            "--rehearse", action="store_true", help="run a GPU recipe on a CPU, with real vLLM and a tiny model"
+            "--rehearse", action="store_true", help="run a GPU recipe on a CPU with real vLLM; a large model is shrunk"
         )
-    for name in ("train", "sft", "eval", "demos"):
+    for name in ("train", "sft", "warm-start", "eval", "demos"):
         commands[name].add_argument(*SWEEP_FLAGS, action="store_true", help="run each combination of KEY=A,B,...")
+    for name in ("train", "sft", "eval", "demos"):
         commands[name].add_argument("--cfg", choices=["job"], help="print the config, and stop")
     commands["sweep"].add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM KEY=A,B ...")
     commands["doctor"].add_argument("--smoke", action="store_true", help="then train two steps, and report their cost")

@@ -10,7 +10,7 @@ from importlib import import_module
 from minigrid_agentloop.cli.arguments import MAIN_PPO_MODULE, ONLY_SHOWING, SWEEP_FLAGS, make_parser
 from minigrid_agentloop.errors import ConfigError, MinigridError
 
-_RESUMABLE = ("train", "supervise", "eval", "demos", "sft", "sweep")
+_RESUMABLE = ("train", "supervise", "eval", "demos", "sft", "warm-start", "sweep")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -56,4 +56,4 @@ def _run(options: Namespace, arguments: list[str]) -> None:
         return
     if options.command in ("train", "supervise", "sft") and not ONLY_SHOWING & {*arguments}:
         print("Checking the setup.", file=sys.stderr)  # the imports take some seconds
-    import_module(f"minigrid_agentloop.cli.{options.command}").run(options)
+    import_module(f"minigrid_agentloop.cli.{options.command.replace('-', '_')}").run(options)

@@ -11,21 +11,26 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from minigrid_agentloop.files import read_jsonl
+from minigrid_agentloop.storage.run_folder import read_run
 from tests.support.commands import command, evaluate
 from tests.support.runs import Run
 
 pytestmark = pytest.mark.slow
 A = "actor_rollout_ref"
 IDS = torch.arange(5, 40)[None]
+PIPELINE = [
+    *("minigrid.levels=GoToObjS6", "minigrid.demos.episodes=300", "minigrid.prompt.instructions=Go."),
+    *("minigrid.sft.epochs=3", "minigrid.eval.episodes=40", "minigrid.episode.max_turns=12"),
+    *("trainer.total_training_steps=1", "data.train_batch_size=4", "minigrid.rows.train=8", "minigrid.rows.val=4"),
+    f"{A}.actor.use_kl_loss=true",
+    f"{A}.rollout.temperature=3",  # else the fine-tuned model plays a group's episodes alike, and has no gradient
+]
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory, quick_children):
+def root(tmp_path_factory, quick_children, quick_start):
     root = tmp_path_factory.mktemp("warm") / "a folder"
-    assert (
-        command("demos", "minigrid.levels=GoToObjS6", "minigrid.demos.episodes=300", f"minigrid.out_dir={root}/demos")
-        == 0
-    )
+    assert command("warm-start", *PIPELINE, quick_start, f"minigrid.out_dir={root}") == 0
     return root
 
 
@@ -36,7 +41,7 @@ def fine_tune(root, name, *overrides, status=0):
 
 @pytest.fixture(scope="module")
 def in_full(root):
-    return fine_tune(root, "full", "minigrid.sft.epochs=3", "minigrid.prompt.instructions=Go.")
+    return root / "sft"
 
 
 LORA = ["minigrid.sft.lora_rank=4", "trainer.n_gpus_per_node=2", "minigrid.sft.epochs=0.3", "minigrid.sft.save_freq=10"]
@@ -91,11 +96,11 @@ def last_shards(run):
     return run / f"checkpoints/global_step_{(run / 'checkpoints/latest_checkpointed_iteration.txt').read_text()}"
 
 
-def test_fine_tuning_teaches_the_level_and_its_export_brings_the_prompt(in_full, tmp_path):
+def test_fine_tuning_teaches_the_level_and_its_export_brings_the_prompt(root, in_full, tmp_path):
     losses = [line["train/loss"] for line in read_jsonl(in_full / "metrics.jsonl")]
     assert fmean(losses[-10:]) < fmean(losses[:10]) / 3
     shared = ["minigrid.eval.episodes=40", "minigrid.episode.max_turns=12"]
-    before, _ = evaluate(tmp_path / "before", f"minigrid.eval.model={in_full}", "minigrid.eval.step=0", *shared)
+    before = json.loads((root / "eval/1-untrained/summary.json").read_text())["levels"]
     after, _ = evaluate(tmp_path / "after", f"minigrid.eval.model={in_full / 'model'}", *shared)
     assert after["GoToObjS6"]["success_rate"] >= 0.8 > 0.4 >= before["GoToObjS6"]["success_rate"]
     stored = yaml.safe_load((tmp_path / "after/config.yaml").read_text())
@@ -129,6 +134,44 @@ def test_a_resumed_fine_tuning_ends_with_the_same_weights_and_another_is_refused
     assert "minigrid.sft.lr was" in capsys.readouterr().err
 
 
+def test_the_pipeline_evaluates_each_stage_and_reports_them_together(root):
+    stored = {folder.name: read_run(folder) for folder in sorted(root.glob("eval/*"))}
+    assert [run["player"]["kind"] for run in stored.values()] == ["base", "SFT", "SFT+RL", "random", "bot"]
+    played = [{(e["level"], e["seed"]) for e in read_jsonl(root / "eval" / name / "episodes.jsonl")} for name in stored]
+    assert len(played[0]) == 40 and all(tasks == played[0] for tasks in played)
+    for original in ("eval/3-grpo/summary.json", "grpo/metrics.jsonl"):
+        assert (root / original.rpartition("/")[2]).read_text() == (root / original).read_text()
+    assert json.loads((root / "summary.json").read_text())["overall"]["success_rate"] >= 0.6
+    report = (root / "report.html").read_text()
+    assert "untrained" in report and "SFT+GRPO" in report
+
+
+def test_grpo_starts_from_the_fine_tuned_model(root, in_full, tmp_path):
+    line, config = list(read_jsonl(root / "grpo/metrics.jsonl"))[1], read_run(root / "grpo")
+    assert config[A]["model"]["path"] == str(in_full / "model")
+    assert line["actor/grad_norm"] > 0 and line["actor/kl_loss"] == pytest.approx(0, abs=1e-7)  # its own reference
+    shards = root / "grpo/checkpoints/global_step_1/actor"
+    assert_exports_match(root / "grpo", in_full / "model", shards, 1, 64 / 32, tmp_path)
+
+
+def test_the_pipeline_stops_at_the_first_stage_that_fails(tmp_path, quick_children, capfd):
+    assert command("warm-start", "minigrid.levels=GoToObjj", f"minigrid.out_dir={tmp_path}") == 2
+    said = capfd.readouterr()
+    assert "Did you mean GoToObj" in said.err and "== demos" in said.out and "== sft" not in said.out
+    assert command("warm-start", "minigrid.levels=GoToObj") == 2
+
+
+def test_a_dry_run_gives_each_stage_its_own_overrides_and_shows_no_secret(tmp_path, capsys):
+    words = ["recipe=l40s", f"{A}.model.path=some/model", "minigrid.env.url=https://me:secret@example.org"]
+    assert command("warm-start", "--dry-run", "--rehearse", *words, f"minigrid.out_dir={tmp_path}") == 0
+    stages = capsys.readouterr().out.splitlines()
+    assert ["some/model" in line for line in stages] == [False, True, *[False] * 6]
+    assert ["recipe=l40s --rehearse" in line for line in stages] == [False, True, True, *[False] * 5]
+    assert ["max_turns=4" in line for line in stages] == [*[False] * 3, *[True] * 5]
+    assert all("minigrid.env.url=hidden" in line for line in stages) and not list(tmp_path.iterdir())
+
+
+@pytest.mark.long
 def test_grpo_starts_from_it_by_one_override_and_trains_on_a_long_boss_level(in_full, tmp_path, quick_start):
     run = Run(
         tmp_path,
