@@ -142,8 +142,8 @@ def _run_trainer(config: Config, program: Sequence[str], progress: Progress) -> 
 def _conclude_rehearsal(config: Config) -> None:
     if not any(line.get("actor/grad_norm") for line in read_jsonl(config.out_dir / METRICS)):
         say(
-            "Warning: no step had a gradient, so the weights that were synced never changed. "
-            "Raise actor_rollout_ref.rollout.n, so that a group's rewards differ."
+            "Warning: no step had a gradient, so the weights that were synced never changed. To have one although "
+            "a group's rewards are equal, rehearse anew with actor_rollout_ref.actor.entropy_coeff=0.001."
         )
     if config.get(MODEL) == TINY:
         say("The rehearsal passed. Its scores say nothing of your own model's.")
