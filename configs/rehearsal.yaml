@@ -11,10 +11,13 @@ always:
   minigrid.memory.dir: null
   trainer.resume_from_path: null
 
-# A model with at most 1 GiB of weights is rehearsed itself. Most CPUs compute in bf16 many times slower than in fp32.
+# A model with at most 1 GiB of weights is rehearsed itself. Each entry holds unless you set one of its keys.
 with_real_weights:
-  actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype: fp32
-  actor_rollout_ref.rollout.dtype: float32
+  # Most CPUs compute in bf16 many times slower than in fp32.
+  - actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype: fp32
+    actor_rollout_ref.rollout.dtype: float32
+  # Each is a process with verl imported, and takes memory that the weights need.
+  - actor_rollout_ref.rollout.agent.num_workers: 1
 
 # A larger one keeps its tokenizer, chat template and architecture: tokenizer_path and hf_config_path then name it.
 with_a_shrunk_model:

@@ -27,7 +27,8 @@ def rehearsal_of(config: Config, out_dir_of: Callable[[Config], Path]) -> Config
         raise ConfigError("--rehearse is for recipes that use vLLM. Add recipe=l40s or recipe=node8, or leave it out.")
     table = yaml.safe_load((CONFIG_DIR / "rehearsal.yaml").read_text())
     config = replace(config, rehearsing=True)
-    changes = _model_changes(config, table, out_dir_of) | _machine_changes(config, table)
+    changes = _model_changes(config, table, out_dir_of)
+    changes = changes | _machine_changes(config.with_values(changes), table)
     warn("Rehearsing on a CPU. These settings differ from the GPU run:")
     for key, value in changes.items():
         if config.get(key) != value:
@@ -63,8 +64,11 @@ def _model_changes(config: Config, table: dict[str, Any], out_dir_of: Callable[[
 def _weights_changes(config: Config, table: dict[str, Any]) -> Changes:
     model = config.get(MODEL)
     if _is_small(model):
-        in_fp32 = table["with_real_weights"]
-        return {} if any(map(config.was_given, in_fp32)) else in_fp32
+        changes = {}
+        for group in table["with_real_weights"]:
+            if not any(map(config.was_given, group)):
+                changes |= group
+        return changes
     if Path(model).expanduser().is_dir():
         model = str(Path(model).expanduser().resolve())  # an export reads the tokenizer from there
     sources = {key: config.get(key) or model for key in (TOKENIZER_FROM, ARCHITECTURE_FROM)}

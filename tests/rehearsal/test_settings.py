@@ -102,10 +102,10 @@ def test_a_stored_rehearsal_goes_on_with_the_model_that_it_began_with(tmp_path, 
 def test_real_weights_get_a_small_batch_in_fp32_unless_the_user_or_a_stored_run_says_otherwise(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"weights")
     overrides = ["recipe=l40s", f"{A}.model.path={tmp_path}", f"minigrid.out_dir={tmp_path}/run"]
-    keys = ("data.train_batch_size", f"{A}.rollout.n", f"{A}.rollout.dtype")
-    assert [*map(resolve(overrides, rehearsing=True).get, keys)] == [2, 4, "float32"]
+    keys = ("data.train_batch_size", f"{A}.rollout.n", f"{A}.rollout.dtype", f"{A}.rollout.agent.num_workers")
+    assert [*map(resolve(overrides, rehearsing=True).get, keys)] == [2, 4, "float32", 1]
     chosen = resolve([*overrides, f"{A}.rollout.n=6", f"{A}.rollout.dtype=bfloat16"], rehearsing=True)
-    assert [*map(chosen.get, keys)] == [4, 6, "bfloat16"]
+    assert [*map(chosen.get, keys)] == [4, 6, "bfloat16", 1]
     with claim(chosen.out_dir, describe_run("train", chosen)):
         (chosen.out_dir / "metrics.jsonl").touch()
     assert [*map(resolve(overrides, rehearsing=True).get, keys[:2])] == [4, 6]
