@@ -64,7 +64,7 @@ def _model_changes(config: Config, table: dict[str, Any], out_dir_of: Callable[[
 def _weights_changes(config: Config, table: dict[str, Any]) -> Changes:
     model = config.get(MODEL)
     if _is_small(model):
-        changes = {}
+        changes: Changes = {}
         for group in table["with_real_weights"]:
             if not any(map(config.was_given, group)):
                 changes |= group
