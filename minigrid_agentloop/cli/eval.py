@@ -19,8 +19,13 @@ def run(options: Namespace) -> None:
         show_config({"minigrid": settings.model_dump(mode="json")})
         return
     player = choose_player(settings, config)
-    name = player.name + "-blank" * (settings.memory.blank or settings.env.blank_pictures)
-    name += "-test" * (settings.eval.split == "test") + "-seen" * (settings.missions.play == "seen")
+    name = player.name
+    if settings.memory.blank or settings.env.blank_pictures:
+        name += "-blank"
+    if settings.eval.split == "test":
+        name += "-test"
+    if settings.missions.play == "seen":
+        name += "-seen"
     is_random = settings.eval.policy == "random" or (settings.eval.temperature and settings.eval.policy != "bot")
     if settings.eval.samples > 1 and not is_random:
         raise ConfigError("The samples of a task would all be the same. For a model, add minigrid.eval.temperature=1.")

@@ -14,7 +14,8 @@ _RESUMABLE = ("train", "supervise", "eval", "demos", "sft", "warm-start", "sweep
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments, parser = list(sys.argv[1:] if arguments is None else arguments), make_parser()
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = make_parser()
     options, later_overrides = parser.parse_known_args(arguments)  # argparse stops taking overrides at a flag
     unknown = [word for word in later_overrides if word.startswith("-") or not hasattr(options, "overrides")]
     if unknown:
@@ -41,10 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except KeyboardInterrupt:
-        print(
-            "Stopped." + " The same command resumes." * (options.command in _RESUMABLE),
-            file=sys.stderr,
-        )
+        message = "Stopped. The same command resumes." if options.command in _RESUMABLE else "Stopped."
+        print(message, file=sys.stderr)
         sys.exit(130)
 
 

@@ -18,7 +18,8 @@ _ANY_BATCH = {"data.train_batch_size": 1, "actor_rollout_ref.actor.ppo_mini_batc
 
 def run(options: Namespace) -> None:
     config = resolve(options.overrides)
-    settings, out_dir = config.settings, config.out_dir
+    settings = config.settings
+    out_dir = config.out_dir
     check_same_tasks(out_dir, settings)
     with server_url(settings.env) as url:
         _, overlaps = asyncio.run(provide_tasks(config, url()))

@@ -17,7 +17,9 @@ MAX_GIF_FRAMES = 600
 _SYMBOLS = {"wall": "##", "ball": "()", "box": "[]", "key": "o-", "goal": "GG", "lava": "~~", "floor": "__"}
 _DOORS = ("/ ", "||", "|L")  # open, closed, locked
 _INK = {"grey": "grey62", "purple": "magenta"}
-_GRID_PIXELS, _TEXT_PIXELS, _MARGIN = 320, 400, 16
+_GRID_PIXELS = 320
+_TEXT_PIXELS = 400
+_MARGIN = 16
 
 
 @dataclass
@@ -50,14 +52,16 @@ def save_gif(path: Path, screens: list[Screen], mission: str) -> None:
 
 
 def _grid(frame: Frame) -> Text:
-    text, (agent_x, agent_y, direction) = Text(), frame["agent"]
+    text = Text()
+    (agent_x, agent_y, direction) = frame["agent"]
     for y, row in enumerate(cells_of(frame)):
         for x, (kind, color, state, seen) in enumerate(row):
             name, color_name = named(kind, color)
             ink = _INK.get(color_name, color_name)
             symbol = _DOORS[state] if name == "door" else _SYMBOLS.get(name, ". " if seen else "  ")
             if (x, y) == (agent_x, agent_y):
-                symbol, ink = ">v<^"[direction] * 2, "bold white"
+                symbol = ">v<^"[direction] * 2
+                ink = "bold white"
             elif name == "empty":
                 ink = "grey62"
             text.append(symbol, f"{ink} on {'grey23' if seen else 'black'}")
@@ -70,7 +74,9 @@ def _image(screen: Screen) -> Image.Image:
     if screen.frame:
         longest_side = max(cells_of(screen.frame).shape[:2])
         image.paste(picture_of(screen.frame, _GRID_PIXELS // longest_side), (_MARGIN, _MARGIN))
-    draw, font, left = ImageDraw.Draw(image), ImageFont.load_default(15), _GRID_PIXELS + 2 * _MARGIN
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(15)
+    left = _GRID_PIXELS + 2 * _MARGIN
     draw.text((left, _MARGIN), _wrapped(screen.text, 12), "#e6edf3", font, spacing=6)
     draw.text((left, _GRID_PIXELS - 3 * _MARGIN), _wrapped(screen.reply, 3), "#7ee787", font, spacing=6)
     return image

@@ -59,7 +59,8 @@ def parse_address(url: str, token: str | None = None, key: str = "minigrid.env.u
     url = url.strip()
     try:
         parts = urlsplit(url if "://" in url else f"//{url}")
-        host, port = parts.hostname, parts.port
+        host = parts.hostname
+        port = parts.port
     except ValueError:
         host = None
     if not host or re.search(r"\s", url) or (parts.scheme and parts.scheme not in _SECURE):

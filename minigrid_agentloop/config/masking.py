@@ -22,7 +22,8 @@ def masked_content(text: str, secret: str | None) -> str:
 def _spellings(secret: str) -> re.Pattern[str]:
     pattern = ""
     for character in secret:
-        code, backslashes = ord(character), "" if character.isalnum() else r"\\{0,7}"
+        code = ord(character)
+        backslashes = "" if character.isalnum() else r"\\{0,7}"
         escapes = rf"(?i:%(?:25)?{code:02x}|\\{{1,4}}(?:u00|x){code:02x}|&#0*{code};|&#x0*{code:x};)"
         pattern += f"(?:{backslashes}{re.escape(character)}|{re.escape(html.escape(character))}|{escapes})"
     return re.compile(pattern)

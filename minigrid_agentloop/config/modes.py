@@ -47,7 +47,8 @@ def asynchrony_problems(tree: Any, settings: Settings) -> Iterator[str]:
         yield f"In verl's separate_async only a merged adapter reaches the sampler. Set {_A}.model.lora.merge=true."
     if mode == "sync" or not is_ours(tree):
         return
-    correction, threshold = tree.algorithm.rollout_correction, tree.trainer.v1.sampler.max_off_policy_threshold
+    correction = tree.algorithm.rollout_correction
+    threshold = tree.trainer.v1.sampler.max_off_policy_threshold
     is_corrected = correction and (correction.rollout_is or correction.bypass_mode)
     if not is_corrected or not tree.actor_rollout_ref.rollout.calculate_log_probs:
         yield (
@@ -67,7 +68,8 @@ def asynchrony_problems(tree: Any, settings: Settings) -> Iterator[str]:
 
 
 def _separate_problems(tree: Any) -> Iterator[str]:
-    rollout, options = tree.actor_rollout_ref.rollout, tree.trainer.v1.separate_async
+    rollout = tree.actor_rollout_ref.rollout
+    options = tree.trainer.v1.separate_async
     if rollout.nnodes < 1 or rollout.n_gpus_per_node < 1:
         yield f"separate_async needs GPUs for the sampler. Set {_A}.rollout.nnodes and {_A}.rollout.n_gpus_per_node."
     if rollout.checkpoint_engine.backend == "naive":

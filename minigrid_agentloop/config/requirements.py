@@ -56,10 +56,12 @@ def problems(tree: Any, settings: Settings) -> Iterator[str]:
     yield from _under_any_trainer(tree, settings)
     yield from asynchrony_problems(tree, settings)
     yield from _token_limits(tree, settings)
-    yield from _with_pictures(tree) if settings.env.has_pictures else ()
+    if settings.env.has_pictures:
+        yield from _with_pictures(tree)
     if is_ours(tree):
         yield from _fixed(tree, _FIXED_FOR_OUR_TRAINER)
-        yield from _fixed(tree, _FIXED_FOR_CONSTRAINED_CHOICE if settings.prompt.constrained else {})
+        if settings.prompt.constrained:
+            yield from _fixed(tree, _FIXED_FOR_CONSTRAINED_CHOICE)
         yield from _estimator(tree, settings)
         yield from _methods(tree, settings)
         yield from _batch_sizes(tree)
@@ -72,7 +74,8 @@ def problems(tree: Any, settings: Settings) -> Iterator[str]:
 
 def curriculum_problems(settings: Settings, levels: Collection[str]) -> Iterator[str]:
     """`levels` are those of the training tasks, with the data sources of other agent loops."""
-    plan, staged = settings.curriculum, [level for stage in settings.curriculum.stages or () for level in stage]
+    plan = settings.curriculum
+    staged = [level for stage in settings.curriculum.stages or () for level in stage]
     for level in sorted({*plan.weights, *staged} - {*levels}):
         yield f"minigrid.curriculum names {level}, which is not in minigrid.levels. Add it there, or leave it out."
     if plan.stages and plan.kind != "stages":
@@ -116,7 +119,8 @@ def averages_each_sequence(actor: Any) -> bool:
 
 def obstacle_to_splitting(tree: Any) -> str | None:
     """Why the loss would be another if an episode were cut into several sequences. Scaled advantages fix the rest."""
-    actor, estimator = tree.actor_rollout_ref.actor, tree.algorithm.adv_estimator
+    actor = tree.actor_rollout_ref.actor
+    estimator = tree.algorithm.adv_estimator
     if not is_ours(tree) and estimator != "grpo":
         cause = f"verl's trainer would take each sequence for an episode under adv_estimator={estimator}"
     elif not is_ours(tree) and averages_each_sequence(actor):
@@ -141,7 +145,8 @@ def _fixed(tree: Any, values: dict[str, Any]) -> Iterator[str]:
 
 
 def _under_any_trainer(tree: Any, settings: Settings) -> Iterator[str]:
-    model, rollout = tree.actor_rollout_ref.model, tree.actor_rollout_ref.rollout
+    model = tree.actor_rollout_ref.model
+    rollout = tree.actor_rollout_ref.rollout
     yield from _fixed(tree, _ALWAYS_FIXED)
     if tree.actor_rollout_ref.actor.strategy.startswith("fsdp"):
         if model.lora.rank:
@@ -170,7 +175,8 @@ def _with_pictures(tree: Any) -> Iterator[str]:
 
 
 def _under_verls_trainers(tree: Any, settings: Settings) -> Iterator[str]:
-    defaults, ours = Settings().values(Role.OUR_TRAINER), OUR_MODES.get(mode_of(tree), "minigrid")
+    defaults = Settings().values(Role.OUR_TRAINER)
+    ours = OUR_MODES.get(mode_of(tree), "minigrid")
     for key, value in settings.values(Role.OUR_TRAINER).items():
         if value != defaults.get(key):
             yield (
@@ -192,8 +198,9 @@ def _estimator(tree: Any, settings: Settings) -> Iterator[str]:
             yield "Without a critic, the steps of trainer.critic_warmup would train nothing. Set it to 0."
         return
     of_groups = {"credit.step_weight": settings.credit.step_weight, "max_refills": settings.max_refills}
-    for key in (key for key, value in of_groups.items() if value):
-        yield f"minigrid.{key} compares the episodes of a group, and gae has a critic for that. Set it to 0."
+    for key, value in of_groups.items():
+        if value:
+            yield f"minigrid.{key} compares the episodes of a group, and gae has a critic for that. Set it to 0."
     if settings.memory.train_last_rewrite:
         yield "Under gae no reward reaches the last rewrite. Set minigrid.memory.train_last_rewrite=false."
 
@@ -213,13 +220,15 @@ def _methods(tree: Any, settings: Settings) -> Iterator[str]:
 
 
 def _batch_sizes(tree: Any) -> Iterator[str]:
-    batch, rollout = tree.data.train_batch_size, tree.actor_rollout_ref.rollout
-    gpus, group, parallel = (
-        tree.trainer.n_gpus_per_node * tree.trainer.nnodes,
-        rollout.n,
-        rollout.tensor_model_parallel_size,
-    )
-    for role in [f"{_A}.actor", *["critic"] * has_critic(tree)]:
+    batch = tree.data.train_batch_size
+    rollout = tree.actor_rollout_ref.rollout
+    gpus = tree.trainer.n_gpus_per_node * tree.trainer.nnodes
+    group = rollout.n
+    parallel = rollout.tensor_model_parallel_size
+    roles = [f"{_A}.actor"]
+    if has_critic(tree):
+        roles.append("critic")
+    for role in roles:
         mini = OmegaConf.select(tree, f"{role}.ppo_mini_batch_size")
         if batch % mini:
             yield (
@@ -242,7 +251,8 @@ def _batch_sizes(tree: Any) -> Iterator[str]:
 
 
 def _token_limits(tree: Any, settings: Settings) -> Iterator[str]:
-    longest, keys = settings.context.max_tokens, []
+    longest = settings.context.max_tokens
+    keys = []
     if tree.actor_rollout_ref.actor.use_dynamic_bsz:
         keys += ["actor.ppo_max_token_len_per_gpu", "rollout.log_prob_max_token_len_per_gpu"]
         keys += ["ref.log_prob_max_token_len_per_gpu"]

@@ -65,7 +65,8 @@ def names_a_policy(config: Config, settings: Settings) -> bool:
 async def open_policy(
     player: Player, settings: Settings, say: Callable[[str], None]
 ) -> AsyncIterator[tuple[Policy, Rules]]:
-    options, rules = settings.eval, Rules.from_settings(settings)
+    options = settings.eval
+    rules = Rules.from_settings(settings)
     if options.policy == "bot":
         yield BotPolicy(rules.prompt_format), rules
     elif options.policy == "random":
@@ -89,7 +90,8 @@ def _api_key(settings: Settings) -> str | None:
 async def _open_model(
     player: Player, settings: Settings, say: Callable[[str], None]
 ) -> AsyncIterator[tuple[Policy, Rules]]:
-    uses_vllm, trusted = settings.eval.policy == "vllm", settings.eval.trust_remote_code
+    uses_vllm = settings.eval.policy == "vllm"
+    trusted = settings.eval.trust_remote_code
     require(*("vllm", "gpu") if uses_vllm else ("peft", "hf"))
     import_model_libraries("gpu" if uses_vllm else "hf", needs_torchvision=uses_vllm or settings.env.has_pictures)
     from transformers.utils import logging
@@ -106,7 +108,8 @@ async def _open_model(
         raise ConfigError(f"Cannot load the model {player.model}: {one_line(error)}") from None
     rules = Rules.from_settings(settings, tokenizer, listed_end_ids(str(player.model)))
     with tempfile.TemporaryDirectory(prefix="minigrid-") as scratch:
-        model, adapter = str(player.model), player.adapter
+        model = str(player.model)
+        adapter = player.adapter
         if player.checkpoint:
             model, adapter = unpack_checkpoint(player.checkpoint, model, Path(scratch), trusted)
             tokenizer.save_pretrained(scratch)

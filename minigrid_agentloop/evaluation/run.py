@@ -43,7 +43,8 @@ async def evaluate_player(
     """Return the episodes' scores and their summary. The policy is opened only if `out_dir` still lacks an episode."""
     notebooks = notebooks_for(player, settings)
     name = f"{player.name}, memory blanked" if settings.memory.blank else player.name
-    name += ", pictures blanked" * settings.env.blank_pictures
+    if settings.env.blank_pictures:
+        name += ", pictures blanked"
     described = describe_settings("eval", settings, out_dir) | {"player": player.describe() | {"name": name}}
     described["notebooks"] = [notebooks[each] for each in sorted(notebooks)]
     check_same_run(out_dir, described)
@@ -71,7 +72,8 @@ async def _choose_tasks(
             say(f"W{finding[1:]}.")
     await probe.check_variants(server, settings.attempts)
     await check_bot(server, settings)
-    tasks, trained_on = [], player.trained_layouts()
+    tasks = []
+    trained_on = player.trained_layouts()
     seen_layouts: dict[str, int | None] = {}
     for level in settings.levels:
         hashes = trained_on.get(level, set())
@@ -157,8 +159,10 @@ class Evaluation:
     async def _play_one(
         self, task: Task, sample: int, policy: Policy, rules: Rules, notebooks: Texts
     ) -> tuple[Episode, dict[str, Any]]:
-        is_bot, meter = isinstance(policy, BotPolicy), _TokenMeter(Draw(policy, sample))
-        with self.server.environment(*[ADVICE] * is_bot) as env:
+        is_bot = isinstance(policy, BotPolicy)
+        meter = _TokenMeter(Draw(policy, sample))
+        asked_for = [ADVICE] if is_bot else []
+        with self.server.environment(*asked_for) as env:
             episode = await play(task, env, meter, rules, copy_for(task, notebooks))
         by_bot = episode if is_bot and self.settings.env.actions == "primitive" else None
         if not by_bot and episode.success and not episode.variant:
@@ -185,7 +189,8 @@ class _TokenMeter:
         reply = await self._policy.reply(prompt)
         usage = reply.usage if reply.token_ids is None else (len(prompt.token_ids), len(reply.token_ids))
         if usage is None:  # a sum over some of the turns would pass for the whole
-            self.counts, self._is_complete = {}, False
+            self.counts = {}
+            self._is_complete = False
         elif self._is_complete:
             for name, count in zip(("prompt_tokens", "reply_tokens"), usage, strict=True):
                 self.counts[name] = self.counts.get(name, 0) + count

@@ -64,7 +64,8 @@ def run_of(settings: Settings) -> tuple[Path, dict[str, Any]] | None:
 
 
 def choose_player(settings: Settings, config: Config) -> Player:
-    options, found = settings.eval, run_of(settings)
+    options = settings.eval
+    found = run_of(settings)
     folder = found[0] if found else None
     if options.policy in ("bot", "random"):
         return Player(options.name or options.policy, options.policy, run=folder)
@@ -85,7 +86,8 @@ def choose_player(settings: Settings, config: Config) -> Player:
 
 def notebooks_for(player: Player, settings: Settings) -> Texts:
     """Copies of the notebooks in minigrid.memory.dir, or else of those that came with the weights."""
-    memory, exported = settings.memory, Path(player.adapter or player.model or "", "memory")
+    memory = settings.memory
+    exported = Path(player.adapter or player.model or "", "memory")
     if memory.mode == "none":
         if memory.dir:
             raise ConfigError("minigrid.memory.dir has no effect without a notebook. Add memory=shared.")
@@ -101,9 +103,11 @@ def notebooks_for(player: Player, settings: Settings) -> Texts:
 
 def _model_player(options: EvalSettings, config: Config) -> Player:
     key = "actor_rollout_ref.model.path"
-    model, adapter = options.model, options.adapter
+    model = options.model
+    adapter = options.adapter
     if model and not adapter and Path(model, _ADAPTER_CONFIG).expanduser().exists():
-        model, adapter = None, model
+        adapter = model
+        model = None
     if adapter:
         adapter = str(Path(adapter).expanduser().resolve())
         if not Path(adapter, _ADAPTER_CONFIG).exists():

@@ -19,7 +19,8 @@ def paired_difference(pairs: list[tuple[bool, bool]]) -> tuple[float, float, flo
     wins = sum(ours and not theirs for ours, theirs in pairs)
     losses = sum(theirs and not ours for ours, theirs in pairs)
     size = len(pairs) + 2
-    gain, loss = (wins + 1) / size, (losses + 1) / size
+    gain = (wins + 1) / size
+    loss = (losses + 1) / size
     half = _Z * sqrt((gain + loss - (gain - loss) ** 2) / size)
     return (wins - losses) / len(pairs), max(-1.0, gain - loss - half), min(1.0, gain - loss + half)
 

@@ -14,7 +14,8 @@ import socket
 import sys
 from contextlib import suppress
 
-_MOST_FILES, _ABOVE_ALL_FILES = 64, 512
+_MOST_FILES = 64
+_ABOVE_ALL_FILES = 512
 
 
 def serve(path: str, stand_in: str, *modules: str) -> None:

@@ -32,7 +32,8 @@ def preloaded_python(modules: Sequence[str], variables: Mapping[str, str]) -> It
     environment = {**os.environ, **READ_ON_IMPORT, **variables, "RAY_AUTH_MODE": "token"}  # as `ray.init` will set it
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory(prefix="minigrid-") as folder:
-        path, stand_in = f"{folder}/socket", Path(folder, "python")
+        path = f"{folder}/socket"
+        stand_in = Path(folder, "python")
         stand_in.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", "-P", _SCRIPT, path])} "$@"\n')
         stand_in.chmod(0o700)
         with subprocess.Popen(

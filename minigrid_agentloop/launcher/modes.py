@@ -11,7 +11,8 @@ _TRANSFER = f"{_A}.rollout.checkpoint_engine"
 
 def values_for_mode(config: Config) -> dict[str, Any]:
     """A value that the user gave stays, and is checked like any other."""
-    mode, values = mode_of(config.tree), {}
+    mode = mode_of(config.tree)
+    values = {}
     if mode != "sync" and not config.get("algorithm.rollout_correction.bypass_mode"):
         key = "algorithm.rollout_correction.rollout_is"
         values[key] = config.get(key) or "token"

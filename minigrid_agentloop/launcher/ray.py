@@ -17,7 +17,8 @@ READ_ON_IMPORT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Ray on loopback on Linux too
     "RAY_task_events_report_interval_ms": "0",  # there is no dashboard to show them
 }
-_CPUS_PER_GPU, _CPUS_PER_SAMPLER_GPU = 3, 2  # what verl's placement groups reserve
+_CPUS_PER_GPU = 3
+_CPUS_PER_SAMPLER_GPU = 2  # what verl's placement groups reserve
 
 
 def is_local(config: Config) -> bool:
@@ -32,7 +33,8 @@ def cpus_needed(config: Config) -> int:
 
 
 def check_ray(config: Config) -> str:
-    needed, given = cpus_needed(config), config.get(f"{RAY_INIT}.num_cpus")
+    needed = cpus_needed(config)
+    given = config.get(f"{RAY_INIT}.num_cpus")
     if not is_local(config):
         if given is not None:
             raise ConfigError(f"{RAY_INIT}.num_cpus must be null when joining a cluster.")

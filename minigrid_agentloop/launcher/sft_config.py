@@ -17,7 +17,8 @@ def lora_rank(config: Config) -> int:
 
 
 def sft_config(config: Config, model: str, steps: int) -> DictConfig:
-    settings, shared = config.settings, config.resolved()
+    settings = config.settings
+    shared = config.resolved()
     actor = shared["actor_rollout_ref"]["actor"]
     engine = {key: actor["fsdp_config"].get(key) for key in ("model_dtype", "use_torch_compile", "mixed_precision")}
     libraries = with_our_engine(config.get("actor_rollout_ref.model.external_lib"), config.get("trainer.device"))

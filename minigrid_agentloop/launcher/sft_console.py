@@ -12,7 +12,10 @@ _LINES_SHOWN = 20
 
 class SftProgress:
     def __init__(self, verl_file: Path, log: RunLog, steps: int, say: Callable[[str], None]) -> None:
-        self._file, self._log, self._steps, self._say = verl_file, log, steps, say
+        self._file = verl_file
+        self._log = log
+        self._steps = steps
+        self._say = say
         self._read = 0
         self._losses: list[float] = []
 
@@ -25,7 +28,8 @@ class SftProgress:
         for line in lines:
             self._read += len(line) + 1
             entry = json.loads(line)
-            step, metrics = entry["step"], {name: value for name, value in entry["data"].items() if value is not None}
+            step = entry["step"]
+            metrics = {name: value for name, value in entry["data"].items() if value is not None}
             self._log.add_metrics(step, metrics)
             self._losses.append(metrics.get("train/loss", float("nan")))
             if step % -(-self._steps // _LINES_SHOWN) == 0 or step == self._steps:

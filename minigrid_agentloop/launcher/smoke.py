@@ -72,7 +72,9 @@ def _shortened(config: Config, folder: Path) -> Config:
 
 @contextmanager
 def _measuring(config: Config) -> Iterator[Usage]:
-    usage, began, done = Usage(), time.monotonic(), threading.Event()
+    usage = Usage()
+    began = time.monotonic()
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(_SECONDS_BETWEEN_LOOKS):
@@ -103,11 +105,14 @@ def _findings(whole_run: Config, smoke: Config, usage: Usage) -> dict[str, str]:
 
 def forecast(config: Config, steps: list[dict[str, Any]], smoke_seconds: float) -> str:
     """The second step stands for all of them, since the first also warms up."""
-    total, last = config.get("trainer.total_training_steps"), steps[-1]
-    saving, testing = last["timing_s/save_checkpoint"], last["timing_s/testing"]
+    total = config.get("trainer.total_training_steps")
+    last = steps[-1]
+    saving = last["timing_s/save_checkpoint"]
+    testing = last["timing_s/testing"]
     stepping = last["timing_s/step"] - saving
     starting = smoke_seconds - sum(step["timing_s/step"] for step in steps) - testing
-    settings, repeats = config.settings, config.get("actor_rollout_ref.rollout.val_kwargs.n")
+    settings = config.settings
+    repeats = config.get("actor_rollout_ref.rollout.val_kwargs.n")
     validating = testing * settings.rows.val * len(settings.levels_for("val")) * repeats / last["val/episodes"]
     validations = _times(total, config.get("trainer.test_freq")) + config.get("trainer.val_before_train")
     saves = _times(total, config.get("trainer.save_freq"))

@@ -37,7 +37,9 @@ _INSTRUCTIONS = "instructions.txt"
 
 
 def train(config: Config, program: Sequence[str], report: Report) -> None:
-    out_dir, run, settings = config.out_dir, describe_run("train", config), config.settings
+    out_dir = config.out_dir
+    run = describe_run("train", config)
+    settings = config.settings
     check_same_run(out_dir, run)
     cautions = cautions_on_resuming(read_run(out_dir), run, last_saved_step(config))
     report("packages", check_packages(config))
@@ -50,7 +52,8 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
         write_layouts(out_dir, join_layouts(read_layouts(out_dir) if last_saved_step(config) else {}, trained_on))
         for warning in [*overlaps, *cautions]:
             say(warning)
-        steps, saved = config.get("trainer.total_training_steps"), last_saved_step(config)
+        steps = config.get("trainer.total_training_steps")
+        saved = last_saved_step(config)
         shown = settings.all_levels + other_sources(config, SPLITS)
         progress = Progress(out_dir, shown, steps, settings.log.verbose, say)
         if saved >= steps and _was_logged(out_dir, saved):
@@ -60,7 +63,8 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
             model = provide_model(config, findings, resuming=saved > 0)
             for_verl = config.with_values(_launch_values(config, model) | wandb_run_values(config, resuming=saved > 0))
             if python and program[0] == sys.executable:
-                for_verl, program = for_verl.with_values({PY_EXECUTABLE: shlex.quote(python)}), [python, *program[1:]]
+                for_verl = for_verl.with_values({PY_EXECUTABLE: shlex.quote(python)})
+                program = [python, *program[1:]]
             _run_trainer(for_verl, program, progress)
         say("\n".join([progress.summary(), *overlaps]))
         if config.rehearsing:
@@ -81,7 +85,8 @@ def last_saved_step(config: Config) -> int:
 
 
 def announce_start(config: Config) -> None:
-    saved, metrics = last_saved_step(config), config.out_dir / METRICS
+    saved = last_saved_step(config)
+    metrics = config.out_dir / METRICS
     logged = max((line["step"] for line in read_jsonl(metrics)), default=0) if metrics.exists() else 0
     if logged > saved:
         say(f"The last whole checkpoint is of step {saved}, so the logs up to step {logged} move to *.abandoned.jsonl.")
@@ -97,7 +102,8 @@ def _launch_values(config: Config, model: str) -> dict[str, Any]:
 
 
 def _copy_instructions(config: Config) -> None:
-    given, copy = config.settings.prompt.instructions_file, config.out_dir / _INSTRUCTIONS
+    given = config.settings.prompt.instructions_file
+    copy = config.out_dir / _INSTRUCTIONS
     if given and Path(given).expanduser().resolve() != copy:
         write_text(copy, load_instructions(config.settings))
 

@@ -16,7 +16,8 @@ from minigrid_agentloop.storage.run_folder import holds_results, read_run
 from minigrid_agentloop.storage.trained import ADAPTER, read_note, starting_model
 
 _A = "actor_rollout_ref"
-_ADAPTER_PATH, _CRITIC = f"{_A}.model.lora_adapter_path", "critic.model.path"
+_ADAPTER_PATH = f"{_A}.model.lora_adapter_path"
+_CRITIC = "critic.model.path"
 
 
 def base_and_adapter(config: Config, command: str) -> dict[str, Any]:

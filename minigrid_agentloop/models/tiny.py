@@ -22,13 +22,19 @@ from minigrid_agentloop.files import new_folder
 from minigrid_agentloop.models.tiny_tokenizer import PICTURE_TOKENS
 from minigrid_agentloop.sampler.vision import Vision
 
-_LESSONS, _SEQUENCES_PER_LESSON = 150, 16
+_LESSONS = 150
+_SEQUENCES_PER_LESSON = 16
 # A long sequence holds many replies. The other architectures are for rehearsals and pictures, and should start soon.
-_LONG_FOR_LLAMA, _LONG_FOR_OTHERS, _LONG_SEQUENCES_PER_LESSON = 320, 128, 3
+_LONG_FOR_LLAMA = 320
+_LONG_FOR_OTHERS = 128
+_LONG_SEQUENCES_PER_LESSON = 3
 # Random actions teach a model to ignore what it sees, so all but the output layer learn slowly.
-_HEAD_RATE, _BODY_RATE = 2e-2, 2e-5
-_HEAD_WIDTH, _INITIAL_GAIN = 16, 0.8
-_TOWER_WIDTH, _PATCHES_A_SIDE = 32, 14
+_HEAD_RATE = 2e-2
+_BODY_RATE = 2e-5
+_HEAD_WIDTH = 16
+_INITIAL_GAIN = 0.8
+_TOWER_WIDTH = 32
+_PATCHES_A_SIDE = 14
 
 
 def make_model(folder: Path, tokenizer: Any, episodes: list[Episode], settings: Settings) -> None:
@@ -63,7 +69,8 @@ def _smooth_positions() -> torch.Tensor:
 
 
 def _text_sizes(tokenizer: Any, settings: Settings) -> dict[str, Any]:
-    width, heads = settings.tiny.width, settings.tiny.width // _HEAD_WIDTH
+    width = settings.tiny.width
+    heads = settings.tiny.width // _HEAD_WIDTH
     return {
         "vocab_size": len(tokenizer),
         "hidden_size": width,
@@ -81,7 +88,8 @@ def _text_sizes(tokenizer: Any, settings: Settings) -> dict[str, Any]:
 
 
 def _vision_config(tokenizer: Any, settings: Settings) -> Any:
-    text, tile = _text_sizes(tokenizer, settings), settings.env.tile_size
+    text = _text_sizes(tokenizer, settings)
+    tile = settings.env.tile_size
     tower = {
         "depth": 1,
         "hidden_size": _TOWER_WIDTH,

@@ -47,14 +47,18 @@ def make_tokenizer(episodes: list[Episode], settings: Settings) -> Any:
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    wording, sees = PromptFormat(settings), settings.tiny.sees
+    wording = PromptFormat(settings)
+    sees = settings.tiny.sees
     attempts = [attempt for episode in episodes for attempt in episode.attempts]
     texts = [f"{wording.instructions}\n{heading(attempt)}" for attempt in attempts]
     texts += [f" {tool['function']['name']}" for tool in wording.tools]
     texts += [text for attempt in attempts for turn in attempt.turns for text in (turn.observation, turn.reply.text)]
     texts += [attempt.rewrite.request for attempt in attempts if attempt.rewrite]
     special = [_END, "<|system|>", "<|user|>", "<|assistant|>"]
-    special += ["<|tool|>"] * bool(wording.tools) + [*PICTURE_TOKENS.values()] * sees
+    if wording.tools:
+        special.append("<|tool|>")
+    if sees:
+        special += PICTURE_TOKENS.values()
     trainer = trainers.BpeTrainer(
         vocab_size=1024,
         special_tokens=special,
@@ -62,7 +66,8 @@ def make_tokenizer(episodes: list[Episode], settings: Settings) -> Any:
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"] * bool(wording.tools))
+    if wording.tools:
+        tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
     for_text = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
     )
@@ -78,7 +83,9 @@ def _processor(tokenizer: Any, settings: Settings) -> Any:
         image_std=[0.25] * 3,
     )
     if settings.tiny.architecture == "qwen3_vl":
-        kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor()
+        kind = transformers.Qwen3VLProcessor
+        videos = transformers.Qwen3VLVideoProcessor()
     else:
-        kind, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor()
+        kind = transformers.Qwen2_5_VLProcessor
+        videos = transformers.Qwen2VLVideoProcessor()
     return kind(pictures, tokenizer, videos, chat_template=_CHAT_TEMPLATE)

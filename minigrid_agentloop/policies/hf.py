@@ -21,8 +21,11 @@ _BATCH_TOKENS = 16384
 
 class HfPolicy:
     def __init__(self, model_path: str, adapter: str | None, prompt_format: PromptFormat, settings: Settings) -> None:
-        self._format, self._codec, self._settings = prompt_format, prompt_format.require_codec(), settings
-        on_gpu, trusted = torch.cuda.is_available(), settings.eval.trust_remote_code
+        self._format = prompt_format
+        self._codec = prompt_format.require_codec()
+        self._settings = settings
+        on_gpu = torch.cuda.is_available()
+        trusted = settings.eval.trust_remote_code
         if settings.env.has_pictures and not is_vision_model(model_path, trusted):
             raise ConfigError(
                 f"The transformers sampler shows pictures to these types of model: {', '.join(VISION_MODELS)}. "

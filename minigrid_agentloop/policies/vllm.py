@@ -28,9 +28,12 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM allocat
 
 
 def engine_arguments(model_path: str, adapter: str | None, settings: Settings) -> Any:
-    given, trusted = settings.eval.vllm_args, settings.eval.trust_remote_code
+    given = settings.eval.vllm_args
+    trusted = settings.eval.trust_remote_code
     known = [field.name for field in fields(AsyncEngineArgs) if field.name != "model"]
-    for name in given.keys() - known:
+    unknown = given.keys() - known
+    if unknown:
+        name = min(unknown)
         raise ConfigError(f"minigrid.eval.vllm_args: there is no argument {name!r} to set.{suggest(name, known)}")
     options: dict[str, Any] = {
         "max_model_len": settings.context.max_tokens,
@@ -61,8 +64,10 @@ class VllmPolicy:
                 "max_model_len by minigrid.context.max_tokens. minigrid.log.verbose=true shows its own output."
             ) from None
         self._lora = LoRARequest("adapter", 1, adapter) if adapter else None
-        self._format, self._codec = prompt_format, prompt_format.require_codec()
-        self._settings, self._log = settings, log
+        self._format = prompt_format
+        self._codec = prompt_format.require_codec()
+        self._settings = settings
+        self._log = log
         cache_tokens = self._engine.vllm_config.cache_config.kv_cache_size_tokens
         self.most_open_episodes = open_episodes_for(cache_tokens, settings.context.max_tokens)
         self._never_sampled = dict.fromkeys(placeholder_ids(self._engine.model_config.hf_config), -100.0)

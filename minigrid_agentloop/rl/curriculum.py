@@ -33,7 +33,8 @@ class State:
 
 class Curriculum:
     def __init__(self, settings: Settings, task_levels: Sequence[str], state: State | None = None) -> None:
-        self._settings, self._plan = settings, settings.curriculum
+        self._settings = settings
+        self._plan = settings.curriculum
         self._tasks: dict[str, list[int]] = defaultdict(list)
         for task, level in enumerate(task_levels):
             self._tasks[level].append(task)
@@ -42,8 +43,10 @@ class Curriculum:
 
     def draw(self, count: int) -> list[int]:
         """Return indices of tasks. Each is of the level furthest behind its share, so small batches keep to it too."""
-        shares, owed = self.shares(), self.state.owed
-        tasks, self.state.unfinished = self.state.unfinished[:count], self.state.unfinished[count:]
+        shares = self.shares()
+        owed = self.state.owed
+        tasks = self.state.unfinished[:count]
+        self.state.unfinished = self.state.unfinished[count:]
         for _ in range(count - len(tasks)):
             for level, share in shares.items():
                 owed[level] = owed.get(level, 0.0) + share
@@ -65,7 +68,8 @@ class Curriculum:
 
     def observe(self, groups: list[list[Episode]]) -> None:
         """Take in a step's training groups. An error says nothing about a level."""
-        state, plan = self.state, self._plan
+        state = self.state
+        plan = self._plan
         for group in groups:
             outcomes = [episode.success for episode in group if not episode.error]
             if outcomes:
@@ -73,10 +77,12 @@ class Curriculum:
                 state.recent[level] = [*state.recent.get(level, []), fmean(outcomes)][-plan.window :]
         state.steps_in_stage += 1
         if plan.kind == "stages" and state.stage + 1 < len(self._stages) and self._stage_is_over():
-            state.stage, state.steps_in_stage = state.stage + 1, 0
+            state.stage = state.stage + 1
+            state.steps_in_stage = 0
 
     def turn_cap(self, step: int) -> int | None:
-        first, last = self._plan.first_max_turns, self._settings.episode.train_max_turns
+        first = self._plan.first_max_turns
+        last = self._settings.episode.train_max_turns
         if first is None or last is None:
             return last
         return round(first + (last - first) * min(1.0, (step - 1) / self._plan.turn_cap_steps))
@@ -115,7 +121,8 @@ class Curriculum:
         return shares
 
     def _next_task(self, level: str) -> int:
-        tasks, drawn = self._tasks[level], self.state.drawn.get(level, 0)
+        tasks = self._tasks[level]
+        drawn = self.state.drawn.get(level, 0)
         self.state.drawn[level] = drawn + 1
         epoch, place = divmod(drawn, len(tasks))
         return tasks[_shuffled(len(tasks), f"{self._settings.seed}/{level}/{epoch}")[place]]

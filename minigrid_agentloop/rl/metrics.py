@@ -45,7 +45,8 @@ def source_metrics(phase: str, episodes: list[Episode], reported: list[dict[str,
 def per_episode_means(groups: list[list[Episode]]) -> dict[str, float]:
     """The values for those of verl's means that describe an episode rather than a sequence."""
     finished = [episode for group in groups for episode in group if episode.error is None]
-    reward, turns = fmean(each.reward or 0.0 for each in finished), fmean(len(each.turns) for each in finished)
+    reward = fmean(each.reward or 0.0 for each in finished)
+    turns = fmean(len(each.turns) for each in finished)
     return {
         "critic/score/mean": reward,
         "critic/rewards/mean": reward,

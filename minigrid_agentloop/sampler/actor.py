@@ -78,7 +78,8 @@ class Sampler:
         self, prompt_ids: list[int], sampling_params: dict[str, Any], image_data: list[Any] | None = None, **_: Any
     ) -> SimpleNamespace:
         """For verl's client, which sends each request on its own."""
-        version, prompt = self._version, {"prompt_ids": prompt_ids, "pictures": image_data or ()}
+        version = self._version
+        prompt = {"prompt_ids": prompt_ids, "pictures": image_data or ()}
         request = await self._decoder.complete(self._request(sampling_params | prompt))
         return SimpleNamespace(**self._fields(request, version))
 

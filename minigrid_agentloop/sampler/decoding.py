@@ -82,7 +82,8 @@ class BatchDecoder:
     async def _work(self) -> None:
         while self._waiting:
             await asyncio.sleep(_GATHER_SECONDS)
-            waiting, self._waiting = self._waiting, []
+            waiting = self._waiting
+            self._waiting = []
             failure = None
             try:
                 async with self.lock:
@@ -98,7 +99,8 @@ class BatchDecoder:
         if len(self._greedy_answers) > _MOST_ANSWERS:
             self._greedy_answers.clear()
         for request in requests:
-            ids, pictures = request.prompt_ids, request.pictures
+            ids = request.prompt_ids
+            pictures = request.pictures
             request.fingerprint = self._vision.fingerprint(ids, pictures) if pictures else ids
         first_askers = [self._first_to_ask(request) for request in requests]
         try:
@@ -109,7 +111,8 @@ class BatchDecoder:
             self._greedy_answers.clear()
             raise
         for request, first in zip(requests, first_askers, strict=True):
-            request.token_ids, request.logprobs = list(first.token_ids), list(first.logprobs)
+            request.token_ids = list(first.token_ids)
+            request.logprobs = list(first.logprobs)
             request.allowed_logprobs = first.allowed_logprobs
 
     def _first_to_ask(self, request: Request) -> Request:
@@ -132,7 +135,8 @@ class BatchDecoder:
 
     @torch.inference_mode()
     def _decode_batch(self, jobs: list[_Job]) -> None:
-        batch, device = [job.request for job in jobs], self.model.device
+        batch = [job.request for job in jobs]
+        device = self.model.device
         known = torch.tensor([len(job.request.prompt_ids) - len(job.unread) for job in jobs])[:, None]
         width = len(jobs[0].unread)
         padding = torch.tensor([width - len(job.unread) for job in jobs])[:, None]
@@ -154,7 +158,9 @@ class BatchDecoder:
                 logits_to_keep=1,
                 **pixels,
             )
-            cache, positions, pixels = output.past_key_values, positions[..., -1:] + 1, {}
+            cache = output.past_key_values
+            positions = positions[..., -1:] + 1
+            pixels = {}
             logits = rule_out(output.logits[:, -1].float().cpu(), self._never_sampled)
             _sample(batch, logits, [source.random() for source in chance])
             if all(request.finished for request in batch):
@@ -168,7 +174,9 @@ class BatchDecoder:
         positions = []
         unread_pictures: list[Image.Image] = []
         for job in jobs:
-            ids, pictures, unread = job.request.prompt_ids, job.request.pictures, len(job.unread)
+            ids = job.request.prompt_ids
+            pictures = job.request.pictures
+            unread = len(job.unread)
             own = self._vision.positions(ids, pictures)[..., -unread:]
             positions.append(torch.nn.functional.pad(own, (width - unread, 0)))
             unread_pictures += self._vision.after(ids[:-unread], pictures)

@@ -43,7 +43,8 @@ class Vision:
 
     def after(self, read_ids: Sequence[int], pictures: Sequence[Image.Image]) -> Sequence[Image.Image]:
         """The pictures that come after the start of a prompt."""
-        read, count = read_ids.count(self._placeholder), 0
+        read = read_ids.count(self._placeholder)
+        count = 0
         while read > 0:
             read -= self._placeholders_of(pictures[count])
             count += 1

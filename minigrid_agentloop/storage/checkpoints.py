@@ -10,7 +10,8 @@ from minigrid_agentloop.files import write_text
 
 _VERL_MARKER = "latest_checkpointed_iteration.txt"
 _COMPLETE = "complete"
-_STATE, _STATE_VERSION = "minigrid_state.json", 1
+_STATE = "minigrid_state.json"
+_STATE_VERSION = 1
 
 
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:

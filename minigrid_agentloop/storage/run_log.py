@@ -67,7 +67,8 @@ class RunLog:
         return self._out_dir / "checkpoints" / f"global_step_{step}" / "metrics.json"
 
     def _keep(self, name: str, wanted: Callable[[dict[str, Any]], bool]) -> set[int]:
-        path, steps = self._out_dir / name, set()
+        path = self._out_dir / name
+        steps = set()
         if path.exists():
             with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as kept:
                 for record in read_jsonl(path):

@@ -10,7 +10,8 @@ from minigrid_agentloop.files import write_text
 from minigrid_agentloop.storage.checkpoints import last_checkpoint, read_state
 from minigrid_agentloop.storage.run_folder import TINY_FOLDER, read_run
 
-NOTE, LAYOUTS = "minigrid.yaml", "trained_layouts.json"
+NOTE = "minigrid.yaml"
+LAYOUTS = "trained_layouts.json"
 SFT_MODEL = "model"  # the folder in which `sft` leaves its result
 ADAPTER = "adapter"  # the folder in which a merged export keeps the adapter that went into it
 # A run can go on training that adapter if it agrees on these keys of verl's `model`, and on the rank and alpha.

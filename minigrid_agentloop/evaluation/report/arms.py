@@ -67,7 +67,8 @@ def _identity_and_seed(run: dict[str, Any]) -> tuple[dict[str, str], int]:
         for key, value in values.items()
         if not key.endswith(_FOLLOW_THE_SEED)
     }
-    identity["command"], seed = run["command"], run["minigrid"]["seed"]
+    identity["command"] = run["command"]
+    seed = run["minigrid"]["seed"]
     folder = run.get("player", {}).get("run")
     trained = read_run(Path(folder)) if folder else None
     if trained and "player" not in trained:

@@ -8,12 +8,14 @@ from minigrid_agentloop.evaluation.report.sources import Source
 from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.storage.run_folder import GROUPS
 
-MAX_BYTES, MAX_OF_A_RUN = 6_000_000, 6
+MAX_BYTES = 6_000_000
+MAX_OF_A_RUN = 6
 
 
 def gather_groups(sources: list[Source]) -> list[dict[str, Any]]:
     """Each run's last group comes first, so that every run has one before any has two."""
-    groups, size = [], 0
+    groups = []
+    size = 0
     for one_of_each in zip_longest(*map(_spread_over, sources)):
         for group in filter(None, one_of_each):
             own = len(embed(group))

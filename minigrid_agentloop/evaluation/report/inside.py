@@ -88,7 +88,8 @@ def _chart(key: str, title: str, arms: list[Arm]) -> Figure:
 
 def _thinned(series: dict[int, list[float]]) -> tuple[list[int], list[list[float]]]:
     """A long run is drawn as means over stretches of steps."""
-    steps, stride = list(series), max(1, -(-len(series) // _MOST_POINTS))
+    steps = list(series)
+    stride = max(1, -(-len(series) // _MOST_POINTS))
     stretches = [steps[start : start + stride] for start in range(0, len(steps), stride)]
     means = [[*map(fmean, zip(*(series[step] for step in each), strict=True))] for each in stretches]
     return [each[-1] for each in stretches], means
@@ -107,7 +108,8 @@ def _curriculum(arm: Arm) -> Figure:
 
 def _time_spent(arms: list[Arm]) -> Figure:
     figure = Figure(figsize=(_SIZE[0], max(_SIZE[1], 1.3 + 0.22 * len(arms))))
-    axes, left = figure.subplots(), [0.0] * len(arms)
+    axes = figure.subplots()
+    left = [0.0] * len(arms)
     for phase, timers in _PHASES.items():
         seconds = [fmean(_seconds_a_step(source.metrics, timers) for source in arm.drawn) for arm in arms]
         axes.barh(range(len(arms)), seconds, left=left, label=phase)

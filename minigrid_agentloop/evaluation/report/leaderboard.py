@@ -34,7 +34,8 @@ def leaderboard(entries: list[Entry]) -> dict[str, list[Standing]]:
 
 def _standing(entry: Entry, reference: Entry, level: str) -> Standing:
     outcomes = entry.outcomes[level].values()
-    successes, errors = sum(each.success for each in outcomes), sum(each.error for each in outcomes)
+    successes = sum(each.success for each in outcomes)
+    errors = sum(each.error for each in outcomes)
     interval = wilson_interval(successes, len(outcomes))
     return Standing(
         entry, len(outcomes), errors, successes / len(outcomes), interval, *_compare(entry, reference, level)
@@ -46,7 +47,8 @@ def _compare(entry: Entry, reference: Entry, level: str) -> tuple[str, int]:
         return "the reference", 0
     if differences := entry.differences(reference):
         return f"not paired: played with a different {', '.join(differences)}", 0
-    ours, theirs = entry.outcomes[level], reference.outcomes[level]
+    ours = entry.outcomes[level]
+    theirs = reference.outcomes[level]
     shared = [(ours[seed], theirs[seed]) for seed in ours.keys() & theirs.keys()]
     shared = [(a, b) for a, b in shared if not (a.error or b.error)]
     if not shared:

@@ -8,7 +8,8 @@ from pathlib import Path
 from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.storage.run_folder import NOTEBOOKS
 
-MAX_CHAINS, MAX_VERSIONS = 4, 20
+MAX_CHAINS = 4
+MAX_VERSIONS = 20
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ def histories(folder: Path) -> list[History]:
 def _history(name: str, texts: list[tuple[int, str]]) -> History:
     """Versions are spread evenly from the first to the last."""
     spread = {round(place * (len(texts) - 1) / (MAX_VERSIONS - 1)) for place in range(MAX_VERSIONS)}
-    versions, before, fates = [], "", {"+": "added", "-": "removed", " ": "kept"}
+    versions = []
+    before = ""
+    fates = {"+": "added", "-": "removed", " ": "kept"}
     for step, text in (texts[index] for index in sorted(spread)):
         lines = difflib.ndiff(before.splitlines(), text.splitlines())
         versions.append((step, [(fates[line[0]], line[2:]) for line in lines if line[0] in fates]))

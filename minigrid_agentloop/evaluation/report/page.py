@@ -43,8 +43,10 @@ def render(sources: list[Source], threshold: float, version: str = "") -> str:
         uses = Counter(entry.name for entry in entries)
         for source in sources:
             for entry in source.entries:
-                entry.name += f" ({source.name})" * (uses[entry.name] > 1)
-        curves, inside = plots.learning_curves(arms), inside_charts(arms)
+                if uses[entry.name] > 1:
+                    entry.name += f" ({source.name})"
+        curves = plots.learning_curves(arms)
+        inside = inside_charts(arms)
         replays = asyncio.run(gather_replays(entries, url()))
     finished = [entry for entry in entries if not entry.unfinished]
     repeated = [entry for entry in finished if entry.attempts > 1]

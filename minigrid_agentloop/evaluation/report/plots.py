@@ -98,7 +98,8 @@ def success_by_attempt(entries: list[Entry]) -> str:
         figure = Figure(figsize=(6.4, 3.6))
         axes = figure.subplots()
         for entry in entries:
-            numbers, count = range(1, entry.attempts + 1), entry.stop_reasons.total()
+            numbers = range(1, entry.attempts + 1)
+            count = entry.stop_reasons.total()
             rates = [entry.attempt_wins[number] / count for number in numbers]
             low, high = zip(*(wilson_interval(entry.attempt_wins[number], count) for number in numbers), strict=True)
             (line,) = axes.plot(numbers, rates, "o-", label=label_of(entry.name))
@@ -149,14 +150,16 @@ def _draw_baselines(axes: Any, title: str, level: str, players: list[tuple[int, 
 
 def _draw_learning(axes: Any, title: str, level: str, players: list[tuple[int, Arm]], with_training: bool) -> None:
     for number, arm in players:
-        color, is_alone = color_of(number), with_training and len(players) == 1
+        color = color_of(number)
+        is_alone = with_training and len(players) == 1
         training, held_out = (arm.series(f"{phase}/{level}/success") for phase in ("train", "val"))
         if training and with_training and (is_alone or not held_out):
             label = "training" if is_alone else f"{label_of(arm.name)}, training"
             axes.plot(_episodes(arm, training), [*map(fmean, training.values())], color=color, alpha=0.45, label=label)
         if held_out:
             label = "held-out" if is_alone else label_of(arm.name)
-            episodes, bounds = _episodes(arm, held_out), _bands(arm, level)
+            episodes = _episodes(arm, held_out)
+            bounds = _bands(arm, level)
             axes.plot(episodes, [*map(fmean, held_out.values())], "o-", color=color, markersize=3.5, label=label)
             axes.fill_between(episodes, *zip(*bounds, strict=True), color=color, alpha=0.13, linewidth=0)
     _label_success(axes, title[-70:], "training episodes")
@@ -168,7 +171,8 @@ def _episodes(arm: Arm, steps: Iterable[int]) -> list[float]:
 
 def _bands(arm: Arm, level: str) -> list[tuple[float, float]]:
     """The range over training seeds or, where there is one, the interval over its held-out tasks."""
-    first, bounds = arm.drawn[0], []
+    first = arm.drawn[0]
+    bounds = []
     played = first.series(f"val/{level}/episodes")
     for step, rates in arm.series(f"val/{level}/success").items():
         tasks = int(played[step]) // first.plays_of_a_seed  # the plays of one task are not independent

@@ -13,8 +13,10 @@ from minigrid_agentloop.episode.types import Episode, Turn
 from minigrid_agentloop.evaluation.replay import exchanges, frames_of, likeliest
 from minigrid_agentloop.evaluation.report.sources import Entry
 
-MAX_BYTES, MAX_MOVES = 12_000_000, 8_000  # each move is played again, so the second limit is one of time
-MAX_TURNS, MAX_CHARACTERS = 300, 2_000
+MAX_BYTES = 12_000_000
+MAX_MOVES = 8_000  # each move is played again, so the second limit is one of time
+MAX_TURNS = 300
+MAX_CHARACTERS = 2_000
 
 
 @dataclass
@@ -37,7 +39,9 @@ async def gather_replays(entries: list[Entry], url: str) -> Replays:
 async def _gather(entries: list[Entry], servers: dict[str, EnvServer]) -> Replays:
     """Take one of each entry, level and outcome in turn, so that a rare outcome is not crowded out."""
     kinds = [[(entry, episode) for episode in samples] for entry in entries for samples in entry.samples.values()]
-    replays, size, moves = Replays([], 0), 0, 0
+    replays = Replays([], 0)
+    size = 0
+    moves = 0
     for entry, episode in (pair for one_of_each in zip_longest(*kinds) for pair in one_of_each if pair):
         turns = exchanges(episode)
         own_moves = sum(move.steps for turn in turns[:MAX_TURNS] for move in turn.moves)

@@ -68,7 +68,8 @@ class Entry:
         """Name the settings under which the two did not play the same game."""
         are_models = not {self.kind, other.kind} & {"bot", "random"}
         roles = Role.PAIRED | Role.PAIRED_FOR_MODELS if are_models else Role.PAIRED
-        ours, theirs = self.settings.values(roles), other.settings.values(roles)
+        ours = self.settings.values(roles)
+        theirs = other.settings.values(roles)
         names = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
         if are_models and self.temperature != other.temperature:
             names.append("temperature")
@@ -155,7 +156,9 @@ def read_source(folder: Path, name: str) -> Source:
 
 def _entries(source: Source) -> dict[int | None, Entry]:
     """An evaluation is one entry. A training run gives its first and its last validation, by step."""
-    run, settings, player = source.run, source.settings, source.run.get("player")
+    run = source.run
+    settings = source.settings
+    player = source.run.get("player")
     if player:
         planned = settings.eval.episodes or settings.rows.val
         return {None: Entry(player["name"], player["kind"], settings, settings.eval.temperature, planned)}

@@ -110,7 +110,8 @@ def as_csv(table: Table) -> str:
     for name, seeds, cells in table.rows:
         for title, cell in cells.items():
             names = [re.sub(r"^(?=[=+@-])", "'", _one_line(each)) for each in (name, title)]  # or they are formulas
-            rates = [round(rate, 6) for rate in (cell.mean, *(cell.interval or ()))] + [""] * 2 * (not cell.interval)
+            interval = [round(end, 6) for end in cell.interval] if cell.interval else ["", ""]
+            rates = [round(cell.mean, 6), *interval]
             reaching = (
                 [table.threshold, len(cell.reached), cell.mean_episodes] if cell.finals[0].was_trained else [""] * 3
             )
@@ -143,10 +144,8 @@ def _finals(source: Source, threshold: float) -> dict[str, Final]:
         return {}
     finals = {}
     for level, outcomes in source.entries[-1].outcomes.items():
-        success, errors = (
-            fmean(each.success for each in outcomes.values()),
-            sum(each.error for each in outcomes.values()),
-        )
+        success = fmean(each.success for each in outcomes.values())
+        errors = sum(each.error for each in outcomes.values())
         step = next((step for step, rate in source.series(f"val/{level}/success").items() if rate >= threshold), -1)
         finals[level] = Final(success, errors, bool(source.metrics), source.episodes_by_step.get(step))
     return finals

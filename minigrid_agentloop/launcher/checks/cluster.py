@@ -45,7 +45,8 @@ def check_cluster(config: Config, workload: Workload | None) -> str:
 
 
 def _check_resources(config: Config, nodes: list[dict[str, float]]) -> None:
-    wanted, per_node = config.get("trainer.nnodes"), config.get("trainer.n_gpus_per_node")
+    wanted = config.get("trainer.nnodes")
+    per_node = config.get("trainer.n_gpus_per_node")
     fitting = sum(node.get("GPU", 0) >= per_node and node["CPU"] >= 3 * per_node for node in nodes)
     if fitting < wanted:
         raise ConfigError(
@@ -58,7 +59,8 @@ def _check_resources(config: Config, nodes: list[dict[str, float]]) -> None:
             f"The sampler needs {sampler_gpus(config)} GPUs of its own, and the trainer leaves "
             f"{gpus - wanted * per_node:g}. Add nodes, or lower actor_rollout_ref.rollout.n_gpus_per_node."
         )
-    cpus, needed = sum(node["CPU"] for node in nodes), cpus_needed(config)
+    cpus = sum(node["CPU"] for node in nodes)
+    needed = cpus_needed(config)
     if cpus < needed:
         raise ConfigError(
             f"The cluster has {cpus:g} CPU slots; with under {needed} Ray waits for ever. Raise --num-cpus."
@@ -70,7 +72,9 @@ def _needs_of_gpus(config: Config, node: dict[str, Any]) -> dict[str, Any]:
         return {"gpus": 0, "modules": []}
     if config.get("trainer.device") == "cpu":
         return {"gpus": 0, "modules": ["vllm", "minigrid_vllm_on_cpu"] if config.rehearsing else []}
-    modules = [config.get("actor_rollout_ref.rollout.name"), *["flash_attn"] * ("flash" in config.get(ATTENTION))]
+    modules = [config.get("actor_rollout_ref.rollout.name")]
+    if "flash" in config.get(ATTENTION):
+        modules.append("flash_attn")
     return {"gpus": min(int(node["Resources"]["GPU"]), config.get("trainer.n_gpus_per_node")), "modules": modules}
 
 

@@ -25,7 +25,8 @@ from minigrid_agentloop.packages import import_model_libraries
 
 VERL_VERSION = "0.9.1"
 _OLDEST_DRIVER = 580  # the wheels of torch and vLLM are built for CUDA 13
-_OLDEST_CAPABILITY, _FIRST_WITH_BF16 = 7.5, 8.0
+_OLDEST_CAPABILITY = 7.5
+_FIRST_WITH_BF16 = 8.0
 _MIXED_PRECISION = "actor_rollout_ref.actor.fsdp_config.mixed_precision"
 _GIB = 2**30
 
@@ -138,12 +139,14 @@ def check_disk(config: Config, weight_bytes: int, lora_rank: int, exports: bool 
         raise ConfigError(f"Cannot write in {existing}: {error.strerror}. Choose another minigrid.out_dir.") from None
     # Weights are stored in 16 bits and saved in 32, with Adam's two moments. An adapter is a few percent of them.
     checkpoint = 6 * weight_bytes * (0.05 if lora_rank else 1) * (1 + has_critic(config.tree))
-    save_freq, steps = config.get("trainer.save_freq"), config.get("trainer.total_training_steps")
+    save_freq = config.get("trainer.save_freq")
+    steps = config.get("trainer.total_training_steps")
     saves = -(-steps // save_freq) if save_freq > 0 else 0
     kept = min(saves, 1 + (config.get("trainer.max_actor_ckpt_to_keep") or saves))  # one more while saving
     exported = exports * weight_bytes * (2 if lora_rank else 4)  # in 32 bits; all weights are unpacked first
     held = sum(file.stat().st_size for file in folder.rglob("*.pt"))
-    needed, free = max(0, checkpoint * kept - held) + exported + _GIB / 4, shutil.disk_usage(existing).free
+    needed = max(0, checkpoint * kept - held) + exported + _GIB / 4
+    free = shutil.disk_usage(existing).free
     if free < needed:
         raise ConfigError(
             f"{existing} has {free / _GIB:.1f} GiB free, and this run needs about {needed / _GIB:.1f}. "

@@ -31,7 +31,8 @@ def inspect_model(config: Config, name: str) -> ModelFacts:
 
     from minigrid_agentloop.sampler.loading import check_trains_on_pictures, load_tokenizer
 
-    model, has_pictures = config.tree.actor_rollout_ref.model, config.settings.env.has_pictures
+    model = config.tree.actor_rollout_ref.model
+    has_pictures = config.settings.env.has_pictures
     trusted = bool(model.trust_remote_code)  # with None, transformers would ask at the keyboard
     if is_shrunk(config):
         name = model.hf_config_path

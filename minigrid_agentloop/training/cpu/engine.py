@@ -22,7 +22,8 @@ _ROLLOUT_REGISTRY["cpu", "async"] = f"{WeightSender.__module__}.{WeightSender.__
 # In a training worker verl would ask for the backend "cpu:gloo,cpu:gloo", which torch rejects.
 # It keeps a group that already exists.
 if os.environ.get("WG_BACKEND") == "ray" and not torch.distributed.is_initialized():
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    ranks = int(os.environ["WORLD_SIZE"])
     file = os.environ.get("DIST_INIT_METHOD")  # each group of workers needs its own
     torch.distributed.init_process_group(
         "gloo", file and f"{file}-{os.environ['WG_PREFIX']}", world_size=ranks, rank=rank

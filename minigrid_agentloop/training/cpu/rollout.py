@@ -21,7 +21,8 @@ def _actor_name(rank: int) -> str:
 class CpuReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         node = await self.workers[0].__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-        config, end_ids = self.config, listed_end_ids(self.model_config.path)
+        config = self.config
+        end_ids = listed_end_ids(self.model_config.path)
         sampling = Sampling(config.max_num_batched_tokens, config.response_length, end_ids, config.seed)
         self._server_address = _actor_name(self.replica_rank)
         self._server_handle = (

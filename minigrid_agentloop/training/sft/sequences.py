@@ -19,17 +19,23 @@ MAX_TOKENS = 200_000_000  # the sequences are made in memory
 
 def leave_out_long_replies(episodes: list[Episode], prompt_format: PromptFormat) -> int:
     """RL would cut them off, and a sequence keeps no room for them. Return how many there were."""
-    codec, budget, count = prompt_format.require_codec(), prompt_format.settings.reply_budget, 0
+    codec = prompt_format.require_codec()
+    budget = prompt_format.settings.reply_budget
+    count = 0
     for turns in (episode.turns for episode in episodes):
         for index, turn in enumerate(turns):
             if turn.reply.trained and len(codec.reply_ids(turn.reply)) > budget:
-                turns[index], count = replace(turn, reply=replace(turn.reply, trained=False)), count + 1
+                turns[index] = replace(turn, reply=replace(turn.reply, trained=False))
+                count = count + 1
     return count
 
 
 def write_sequences(path: Path, episodes: Iterable[Episode], prompt_format: PromptFormat) -> tuple[int, int]:
     """Return the number of sequences and of tokens."""
-    ids, masks, pictures, tokens = [], [], [], 0
+    ids = []
+    masks = []
+    pictures = []
+    tokens = 0
     for episode in episodes:
         for sequence in to_sequences(episode, prompt_format):
             ids.append(sequence.prompt_ids + sequence.response_ids)
@@ -49,7 +55,8 @@ def write_sequences(path: Path, episodes: Iterable[Episode], prompt_format: Prom
 
 def sequence_order(lengths: list[int], steps: int, batch_size: int, seed: int) -> list[int]:
     """Shuffled epochs, end to end. Each batch is sorted by length, so that its micro-batches need little padding."""
-    chance, sequences = random.Random(seed), range(len(lengths))
+    chance = random.Random(seed)
+    sequences = range(len(lengths))
     epochs = [
         sequence
         for _ in range(-(-steps * batch_size // len(sequences)))
