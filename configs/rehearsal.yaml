@@ -18,6 +18,10 @@ with_real_weights:
     actor_rollout_ref.rollout.dtype: float32
   # Each is a process with verl imported, and takes memory that the weights need.
   - actor_rollout_ref.rollout.agent.num_workers: 1
+  # A small model may word no valid reply. Without a gradient its weights would not change, and syncing go untested.
+  - actor_rollout_ref.actor.entropy_coeff: 0.001
+    actor_rollout_ref.actor.loss_agg_mode: token-mean
+  - minigrid.rows.val: 2
 
 # A larger one keeps its tokenizer, chat template and architecture: tokenizer_path and hf_config_path then name it.
 with_a_shrunk_model:

@@ -4,7 +4,7 @@
 #   bash launch/grpo_l40s.sh [--dry-run] [--rehearse] [KEY=VALUE...]
 #   bash launch/grpo_l40s.sh minigrid.levels=PickupLoc actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B-Instruct
 #
-# --rehearse runs the same command on a CPU, with real vLLM and a tiny model. See docs/rehearsal.md.
+# --rehearse runs the same command on a CPU, with real vLLM; a large model is shrunk. See docs/rehearsal.md.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

@@ -17,8 +17,9 @@ READ_ON_IMPORT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps Ray on loopback on Linux too
     "RAY_task_events_report_interval_ms": "0",  # there is no dashboard to show them
 }
+# What verl's placement groups reserve.
 _CPUS_PER_GPU = 3
-_CPUS_PER_SAMPLER_GPU = 2  # what verl's placement groups reserve
+_CPUS_PER_SAMPLER_GPU = 2
 
 
 def is_local(config: Config) -> bool:

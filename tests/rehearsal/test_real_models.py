@@ -26,8 +26,7 @@ def test_a_small_model_trains_with_its_own_weights(tmp_path, quick_start):
     assert read_run(run.out_dir)[A]["model"]["path"] == SMALL and not (run.out_dir / "tiny-model").exists()
     assert run.steps == [0, 1, 2]
     assert all(line[GAP] < 1e-4 for line in run.metrics[1:])
-    has_gradient = any(line["actor/grad_norm"] for line in run.metrics[1:])  # it seldom words a valid reply
-    assert ("no step had a gradient" in run.output) != has_gradient
+    assert all(line["actor/grad_norm"] > 0 for line in run.metrics[1:])
 
 
 def test_a_large_model_is_shrunk_and_its_rehearsal_resumes_exports_and_evaluates(tmp_path, quick_start):

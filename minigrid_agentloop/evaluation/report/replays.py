@@ -14,7 +14,7 @@ from minigrid_agentloop.evaluation.replay import exchanges, frames_of, likeliest
 from minigrid_agentloop.evaluation.report.sources import Entry
 
 MAX_BYTES = 12_000_000
-MAX_MOVES = 8_000  # each move is played again, so the second limit is one of time
+MAX_MOVES = 8_000  # each move is played again, so this is a limit of time
 MAX_TURNS = 300
 MAX_CHARACTERS = 2_000
 
