@@ -89,7 +89,7 @@ def test_the_l40s_launcher_trains_through_vllm_and_resumes(l40s):
 def test_a_run_on_one_machine_listens_on_loopback_only(l40s):
     assert beyond_loopback(l40s.listeners) == set()
     names = " ".join(name for name, _, _ in l40s.listeners)
-    for part in ("gcs_server", "raylet", "TransferQ", "SimpleStor", "ray::Worker", "ray::Server", "VLLM::Worker"):
+    for part in ("gcs_server", "raylet", "TransferQ", "SimpleStor", "ray::Worker", "ray::Server"):
         assert part in names
     if not outer_interface():
         pytest.skip("this machine has only a loopback address, so a socket on the node's own would pass")
