@@ -32,6 +32,7 @@ from minigrid_agentloop.launcher.sft_console import SftProgress
 from minigrid_agentloop.launcher.tracking import check_wandb_login, uses_wandb, wandb_run_values
 from minigrid_agentloop.launcher.train import announce_start, last_saved_step, make_tiny_model
 from minigrid_agentloop.models.hub import download_model
+from minigrid_agentloop.policies.vllm_process import ON_LOOPBACK
 from minigrid_agentloop.storage.run_folder import EPISODES, TINY_FOLDER, check_same_run, claim, describe_run
 from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.storage.trained import SFT_MODEL, find_checkpoint, write_layouts
@@ -146,7 +147,7 @@ def _train(config: Config, model: str, steps: int) -> None:
         # The recipe's thread limits are for Ray's many processes.
         variables = dict(config.with_values(wandb_run_values(config, resuming=saved > 0)).get(ENV_VARS))
         environment = os.environ | {name: value for name, value in variables.items() if "_THREADS" not in name}
-        environment |= {"VERL_FILE_LOGGER_PATH": f"{scratch}/losses", "GLOO_SOCKET_IFNAME": "lo", "TQDM_DISABLE": "1"}
+        environment |= {"VERL_FILE_LOGGER_PATH": f"{scratch}/losses", "TQDM_DISABLE": "1", **ON_LOOPBACK}
         command = [sys.executable, "-u", "-m", "minigrid_agentloop.training.sft.worker", str(out_dir / "verl_sft.yaml")]
         failed = supervise(command, environment, out_dir / LOG, progress.show_news)
     if failed:

@@ -25,12 +25,15 @@ from minigrid_agentloop.models.shards import unpack_checkpoint
 from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
 from minigrid_agentloop.storage.run_folder import FORMAT_VERSION
 from minigrid_agentloop.storage.trained import (
+    ADAPTER,
     NOTE,
+    SHAPE_AN_ADAPTER,
     Checkpoint,
     inherited_layouts,
     join_layouts,
     read_layouts,
     read_note,
+    starting_model,
     write_layouts,
 )
 
@@ -47,7 +50,8 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
     base = checkpoint.base_model
     stored = checkpoint.model_config
     is_adapter = form == "adapter"
-    if is_adapter and not (checkpoint.shards / "lora_train_meta.json").exists():
+    has_adapter = (checkpoint.shards / "lora_train_meta.json").exists()
+    if is_adapter and not has_adapter:
         raise ConfigError("This run trained all weights, so it has no adapter. Use minigrid.export.format=merged.")
 
     logging.disable_progress_bar()
@@ -57,6 +61,8 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
             unpack_checkpoint(checkpoint.shards, base, folder, trust_remote_code)
         else:
             _save_merged(checkpoint.shards, base, folder, dtype, trust_remote_code)
+            if has_adapter:  # for runs in 16 bits, which would round most of it out of the merged weights
+                unpack_checkpoint(checkpoint.shards, base, folder / ADAPTER, trust_remote_code)
         tokenizer_path = stored["tokenizer_path"] or base
         load_tokenizer(tokenizer_path, sees, trust_remote_code, stored["custom_chat_template"]).save_pretrained(folder)
 
@@ -94,13 +100,14 @@ def _note(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = Settings.parse(checkpoint.run["minigrid"])
     origin = checkpoint.model_config["path"]
     if Path(origin).is_absolute():  # a path on this machine would mean nothing to whoever gets the model
-        origin = (read_note(origin) or {}).get("origin")
+        origin = (read_note(starting_model(checkpoint.model_config)) or {}).get("origin")
     return {
         "format_version": FORMAT_VERSION,
         "command": "export",
         "kind": checkpoint.kind,
         "origin": origin,
         "step": checkpoint.step,
+        "adapter": {key: checkpoint.model_config.get(key) for key in SHAPE_AN_ADAPTER},
         "minigrid": nest(settings.values(Role.EXPORTED), into={}),
     }
 

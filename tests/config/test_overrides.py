@@ -75,7 +75,7 @@ def test_the_l40s_recipe():
         (["minigrid.rows.train=3"], "3 tasks, which is fewer than one batch. Raise minigrid.rows.train"),
         (["ray_kwargs.ray_init.num_cpus=4"], "Set 6 or more"),
         (["trainer.v1.trainer_mode=seperate_async"], "Did you mean separate_async?"),
-        (["trainer.v1.trainer_mode=separate_async", f"{A}.model.lora.merge=false"], "only a merged adapter"),
+        (["trainer.v1.trainer_mode=separate_async", f"{A}.rollout.load_format=dummy"], "must read its base"),
         (["trainer.v1.trainer_mode=colocate_async", "memory=branch"], "Use memory=shared"),
         (["trainer.v1.trainer_mode=colocate_async", "algorithm.rollout_correction.rollout_is=null"], "older weights"),
         (["algorithm.adv_estimator=gae", "minigrid.credit.step_weight=1"], "gae has a critic for that"),

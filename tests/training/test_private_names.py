@@ -35,7 +35,7 @@ PRIVATE = {
         "_gradient_sync_context": ["self", "is_last_micro_batch"],
     },
     f"{OURS}.critic.CriticEngine": {"_build_module": ["self"], "_build_lora_module": ["self", "module"]},
-    f"{OURS}.plugin.vllm_replica.Server": {
+    f"{OURS}.vllm_replica.Server": {
         "_post_init": ["self", "cuda_visible_devices"],
         "_get_worker_extension_cls": ["self"],
     },
