@@ -34,10 +34,10 @@ from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.model_files import is_shrunk, model_name
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
+from minigrid_agentloop.launcher.from_export import base_and_adapter
 from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
-from minigrid_agentloop.launcher.warm_start import base_and_adapter
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
 from minigrid_agentloop.storage.inheritance import check_same_observation, inherit
 from minigrid_agentloop.storage.resuming import values_to_take
