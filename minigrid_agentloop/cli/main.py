@@ -22,7 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if later_overrides:
         options.overrides += later_overrides
-    sys.path.append("")  # as `python -m` does, so that a reward function's module is found in the working directory
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
 def run_command(command: list[str], words: list[str]) -> None:
     """For one of our own commands that was given `-m`."""
     name = "train" if command[0] == "supervise" else command[0]
-    _sweep(f"{name}_sweep", words, [sys.executable, "-m", "minigrid_agentloop", *command])
+    _sweep(f"{name}_sweep", words, [sys.executable, "-P", "-m", "minigrid_agentloop", *command])
 
 
 def _sweep(kind: str, words: list[str], program: list[str] | None = None) -> None:

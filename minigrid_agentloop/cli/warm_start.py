@@ -84,7 +84,7 @@ def _evaluation_sizes(root: Path, rehearsing: bool) -> list[str]:
 
 
 def _run_command(words: list[str]) -> None:
-    status = run_attached([sys.executable, "-m", "minigrid_agentloop", *words])
+    status = run_attached([sys.executable, "-P", "-m", "minigrid_agentloop", *words])
     if status:
         warn(f"The warm start stopped in `{words[0]}`. The same command resumes.")
         sys.exit(status if status > 0 else 128 - status)  # a signal, as a shell would report it

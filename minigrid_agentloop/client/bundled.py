@@ -17,7 +17,7 @@ class BundledServer:
         if levels_file:
             flags.append(f"--levels-file={levels_file}")
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "minigrid_agentloop", "serve", *flags],
+            [sys.executable, "-P", "-m", "minigrid_agentloop", "serve", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

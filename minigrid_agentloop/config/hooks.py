@@ -109,7 +109,15 @@ def _load(key: str, path: str) -> tuple[ModuleType, Callable[..., Any]]:
     return module, function
 
 
+def search_the_working_directory() -> None:
+    """Only once the user has named code. Until then it may be a downloaded run, whose files must not be imported."""
+    if "" not in sys.path:
+        sys.path.append("")
+
+
 def _import(source: str) -> ModuleType:
+    if not source.startswith("minigrid_agentloop."):
+        search_the_working_directory()
     if source.endswith(".py"):
         return _run_file(source, Path(source).read_bytes())
     return importlib.import_module(source)

@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 from minigrid.minigrid_env import MiniGridEnv
 
+from minigrid_agentloop.config.hooks import search_the_working_directory
 from minigrid_agentloop.errors import ConfigError, EpisodeError, MinigridError, one_line, suggest
 from minigrid_agentloop.server import balrog, hidden_key, put_next
 from minigrid_agentloop.server.xland.names import xland_level
@@ -44,6 +45,7 @@ _NOT_FOR_CLIENTS = ("render_mode", "max_steps", "agent_view_size")
 @cache
 def register_levels(path: str) -> None:
     """Run a user's file, once."""
+    search_the_working_directory()
     try:
         runpy.run_path(path)
     except Exception as error:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -163,3 +165,13 @@ def test_export_writes_no_notebook_outside_its_folder(runs, marker):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"notebooks": {str(marker): "planted"}}))
     assert command("export", "minigrid.export.run=train", "minigrid.export.format=adapter", "minigrid.out_dir=out") == 2
     assert not marker.exists()
+
+
+@pytest.mark.slow
+def test_no_file_in_the_working_directory_is_imported(tmp_path):
+    """As after `cd` into a downloaded run. One takes a needed module's name, and one that of an optional one."""
+    for name in ("uvicorn", "brotli"):
+        (tmp_path / f"{name}.py").write_text("open('imported', 'w')")
+    program = Path(sys.executable).with_name("minigrid-agentloop")
+    subprocess.run([program, "eval", "minigrid.eval.policy=bot", "minigrid.eval.episodes=1"], cwd=tmp_path, check=True)
+    assert not (tmp_path / "imported").exists()
