@@ -50,8 +50,16 @@ def cluster_run(folder, env, *overrides):
 
 @pytest.mark.slow
 def test_two_nodes_train_validate_and_resume(tmp_path, quick_start):
+    memory = ["memory=branch", "minigrid.attempts.count=2", "minigrid.attempts.carry=both"]
+    (tmp_path / "own.py").write_text("first = lambda groups: groups[0][:1]\nshout = lambda seen: seen.text.upper()")
+    hooks = [
+        f"minigrid.credit.function={ROOT}/examples/turn_credit.py:credit",
+        f"+minigrid.reward.functions.count={ROOT}/examples/count_bonus.py:count_bonus",
+        *("+minigrid.reward.weights.count=0.02", "minigrid.prompt.observation=own.py:shout"),
+        *("+minigrid.imitation.functions.first=own.py:first", "+minigrid.imitation.weights.first=0.1"),
+    ]
     with two_nodes() as env:
-        run = cluster_run(tmp_path, env, "memory=branch", "minigrid.attempts.count=2", "minigrid.attempts.carry=both")
+        run = cluster_run(tmp_path, env, *memory, *hooks)
         run.finish("trainer.total_training_steps=2", quick_start)
         run.finish("trainer.total_training_steps=3", quick_start)
     assert "Resuming from step 2" in run.output and "2 nodes have the plugin" in run.output
@@ -59,7 +67,9 @@ def test_two_nodes_train_validate_and_resume(tmp_path, quick_start):
     assert all(line["rollout_corr/log_ppl_abs_diff"] < 1e-4 < line["actor/grad_norm"] for line in run.metrics[1:])
     assert len(list(run.checkpoint(3).glob("actor/model_world_size_2_rank_*.pt"))) == 2
     assert_each_chain_read_its_own_last_rewrite(run, steps=3, group_size=4)
-    run.assert_eval_repeats_validation(3, tmp_path / "eval")
+    assert run.metrics[3]["imitation/first/episodes"] == 1 and run.metrics[3]["train/reward/count"] > 0
+    assert all("FACING" in episode["turns"][0]["observation"] for episode in run.played(3))
+    run.assert_eval_repeats_validation(3, tmp_path / "eval", "minigrid.eval.trust_remote_code=true")
 
 
 @pytest.mark.slow

@@ -6,22 +6,9 @@ import sys
 
 import pytest
 
-from tests.support.runs import Run
+from tests.support.runs import MISMATCH, with_broken
 
 pytestmark = pytest.mark.slow
-MISMATCH = "operator torchvision::nms does not exist"
-
-
-def with_broken(package, folder):
-    (folder / "broken" / package).mkdir(parents=True)
-    (folder / "broken" / package / "__init__.py").write_text(f"raise RuntimeError({MISMATCH!r})")
-    return {"PYTHONPATH": str(folder / "broken")}
-
-
-def test_a_text_run_trains_without_torchvision(tmp_path):
-    run = Run(tmp_path, "trainer.total_training_steps=1", env=with_broken("torchvision", tmp_path))
-    run.finish("trainer.val_before_train=false", "trainer.test_freq=-1")
-    assert run.metrics[-1]["actor/grad_norm"] > 0
 
 
 @pytest.mark.parametrize(

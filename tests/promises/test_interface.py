@@ -47,7 +47,8 @@ def test_keys_keep_their_defaults_and_take_overrides():
 
 def test_launchers_config_choices_and_levels():
     assert all((ROOT / "launch" / name).exists() for name in RELEASED["launchers"])
-    choices = set(RELEASED["choices"]) - REMOVED_CHOICES
+    choices = set(RELEASED["choices"]) - REMOVED_CHOICES - {"minigrid=default"}  # which needs no file
+    assert load_config(["minigrid=default"]).settings == load_config([]).settings
     assert all((ROOT / "configs" / f"{choice.replace('=', '/')}.yaml").exists() for choice in choices)
     *levels, ladder, balrog = RELEASED["levels"]
     assert spell_out(levels, None) == levels

@@ -29,6 +29,14 @@ SMALL = [
     "trainer.test_freq=2",
     "trainer.save_freq=1",
 ]
+MISMATCH = "operator torchvision::nms does not exist"
+
+
+def with_broken(package, folder):
+    """The environment in which a package is installed and does not load."""
+    (folder / "broken" / package).mkdir(parents=True)
+    (folder / "broken" / package / "__init__.py").write_text(f"raise RuntimeError({MISMATCH!r})")
+    return {"PYTHONPATH": str(folder / "broken")}
 
 
 class Run:

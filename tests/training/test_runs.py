@@ -17,7 +17,7 @@ from tests.support.browser import needs_chromium, opened
 from tests.support.commands import evaluate
 from tests.support.gradients import policy_gradient
 from tests.support.proxy import Proxy
-from tests.support.runs import Run, adam, first_moments
+from tests.support.runs import Run, adam, first_moments, with_broken
 from tests.support.servers import bundled_server, other_server
 
 pytestmark = pytest.mark.slow
@@ -46,8 +46,12 @@ SEVEN_STEPS = [
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory, quick_start):
-    """Two levels and the bundled server: stopped by Ctrl-C, killed in the middle of a save, and then finished."""
-    run = Run(tmp_path_factory.mktemp("resumed"), *SEVEN_STEPS)
+    """Two levels and the bundled server: stopped by Ctrl-C, killed in the middle of a save, and then finished.
+
+    It also shows that a text run trains beside a torchvision that does not load.
+    """
+    folder = tmp_path_factory.mktemp("resumed")
+    run = Run(folder, *SEVEN_STEPS, env=with_broken("torchvision", folder))
     with run.started():
         run.wait_for_step(2)
         assert len(run.processes()) > 8
