@@ -96,7 +96,8 @@ install_packages() (
   # uv reads none of pip's settings, and many machines reach packages only through the mirror that those name.
   index=${PIP_INDEX_URL:-$("$python" -m pip config get global.index-url 2>/dev/null || true)}
   if [[ -n $index ]]; then export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-${UV_INDEX_URL:-$index}}; fi
-  "$VENV/bin/uv" pip install --python "$python" -c launch/constraints.txt "$@" ||
+  # Given a folder as an argument, uv would build and install it again each time.
+  printf '%s\n' "$@" | "$VENV/bin/uv" pip install --python "$python" -c launch/constraints.txt -r - ||
     fail "The install failed, for the reason above. The same command goes on from there."
 )
 
@@ -114,8 +115,8 @@ use_environment() {
   fi
   PYTHON=$VENV/bin/python
   if $DRY_RUN; then return; fi
-  packages=(-e ".[${extras//,rehearsal/}]")
-  if [[ $extras == *rehearsal* ]]; then packages+=(-e ./vllm_on_cpu); fi
+  packages=("-e .[${extras//,rehearsal/}]")
+  if [[ $extras == *rehearsal* ]]; then packages+=("-e ./vllm_on_cpu"); fi
   install_packages "${packages[@]}"
 }
 
