@@ -77,7 +77,7 @@ def test_a_resume_keeps_what_the_estimator_has_counted(with_methods):
     logged = [each["advantages"][-1] for member in group["episodes"] for each in member["sequences"]]
     wanted = [value for _, weights in credit_on_paper(run.played(1) + run.played(2))[16:20] for value in weights]
     logged, wanted = torch.tensor(logged), torch.tensor(wanted)
-    assert "Resuming from step 1" in run.output
+    assert "Resuming from step 1" in run.output and "UserWarning" not in run.output  # of a chart with no curve
     assert torch.allclose(logged / logged.norm(), wanted / wanted.norm(), atol=1e-3)
 
 

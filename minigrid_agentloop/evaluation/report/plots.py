@@ -1,6 +1,7 @@
 """The report's charts, as SVG."""
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -128,8 +129,8 @@ def _games(arms: list[Arm]) -> dict[tuple[str, str], list[tuple[int, Arm]]]:
     games = defaultdict(list)
     for number, arm in enumerate(each for each in arms if each.command == "train"):
         first = arm.sources[0]
-        keys = {key for line in first.metrics for key in line if key.endswith("/episodes")}
-        for level in {key.partition("/")[2].rpartition("/")[0] for key in keys} - {""}:
+        counts = [re.fullmatch(r"(?:train|val)/(.+)/episodes", key) for key in set().union(*first.metrics)]
+        for level in {count[1] for count in counts if count}:
             games[title_of(level, first.settings), level].append((number, arm))
     return dict(sorted(games.items()))
 
