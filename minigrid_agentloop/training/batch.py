@@ -69,7 +69,8 @@ class Batch:
         self.numbered_keys = list(self.meta.keys)
         fields = {ROW: torch.arange(len(self.numbered_keys))}
         for name, column in columns.items():
-            rows = [column.get(key, self.masks.get(key, _PADDING_MASK)).float() for key in self.numbered_keys]
+            dtype = next(iter(column.values())).dtype  # the queue drops a write that changes a column's type
+            rows = [column.get(key, self.masks.get(key, _PADDING_MASK)).to(dtype) for key in self.numbered_keys]
             fields[name] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
         tq.kv_batch_put(self.numbered_keys, PARTITION, TensorDict(fields, batch_size=len(self.numbered_keys)))
         self.written += fields

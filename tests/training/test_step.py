@@ -29,6 +29,10 @@ def with_methods(tmp_path_factory, quick_start):
         f"+minigrid.imitation.functions.best={ROOT}/examples/imitate_best.py:best",
         *("+minigrid.imitation.weights.best=0.2", "trainer.val_before_train=false", "trainer.test_freq=-1"),
         *("algorithm.rollout_correction.rollout_is=token", "minigrid.log.tokens_every=1"),
+        # These add columns to the batch. At the first step they change no gradient.
+        f"{A}.actor.use_kl_loss=true",
+        "algorithm.rollout_correction.rollout_rs=token_k1",
+        "algorithm.rollout_correction.rollout_rs_threshold=0.5_2.0",
         f"{A}.model.external_lib=json",  # which must not take our engine's place
     ]
     run = Run(tmp_path_factory.mktemp("methods"), quick_start, *overrides)
