@@ -11,6 +11,7 @@ from tests.support.servers import ROOT
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_failed_arm_ends_no_other_and_the_same_command_finishes_what_is_missing(tmp_path, capfd):
     sweep = ["eval", "-m", "minigrid.levels=Empty-5x5,GoToObjS4", "minigrid.eval.policy=bot"]
     sweep += ["minigrid.eval.episodes=3", f"minigrid.out_dir={tmp_path}/a sweep"]

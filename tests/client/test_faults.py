@@ -178,6 +178,7 @@ async def test_a_wrong_token_and_a_server_that_stays_full_are_fatal(monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 async def test_400_episodes_through_faults_and_restarts_equal_a_clean_run():
     tasks = [Task(level, seed) for level in ("GoToLocal", "Dynamic-Obstacles-6x6") for seed in range(200)]
     chance, finished, restarts = random.Random(0), itertools.count(1), []

@@ -49,6 +49,7 @@ def test_no_training_task_names_a_held_out_pair_and_each_held_out_task_does(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_demonstrations_keep_the_split_and_eval_plays_either_side(tmp_path, capsys):
     sizes = ["minigrid.demos.episodes=60", "minigrid.rows.val=8"]
     assert command("demos", *SPLIT, *sizes, f"minigrid.out_dir={tmp_path}/demos") == 0

@@ -281,6 +281,7 @@ def test_errors_are_counted_apart_fail_the_command_and_are_played_again(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_real_endpoint_replies_as_the_same_model_does_in_process(tmp_path, smollm_folder):
     hf_hub_download(SMOLLM, "model.safetensors")  # into the same folder
     model = smollm_folder

@@ -76,6 +76,7 @@ def resumed(tmp_path_factory, quick_start):
     return run
 
 
+@pytest.mark.long
 def test_one_seed_gives_one_run_however_often_it_is_stopped(resumed, tmp_path, quick_start):
     twin = Run(tmp_path, quick_start, *SEVEN_STEPS)
     twin.finish()

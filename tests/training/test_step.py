@@ -120,6 +120,7 @@ def test_a_late_group_is_dropped_and_a_dead_worker_ends_the_run(tmp_path, server
         assert line["training/off_policy/trajectory_staleness_worst/max"] <= 1
 
 
+@pytest.mark.long
 def test_two_runs_share_a_machine_and_held_out_success_rises(tmp_path, quick_start):
     """Both begin with one seed, so they play the same episodes unless one disturbs the other."""
     (tmp_path / "other").mkdir()
