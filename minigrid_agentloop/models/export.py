@@ -1,7 +1,5 @@
 """A checkpoint as a folder that plain transformers or peft loads, with the settings that its weights expect."""
 
-import json
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +13,11 @@ from transformers.utils import logging
 
 from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.dotted_keys import nest
-from minigrid_agentloop.config.hooks import hook_paths
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.task_files import training_layouts
-from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import new_folder, write_text
+from minigrid_agentloop.models.card import model_card
 from minigrid_agentloop.models.shards import unpack_checkpoint
 from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
 from minigrid_agentloop.storage.run_folder import FORMAT_VERSION
@@ -36,12 +33,6 @@ from minigrid_agentloop.storage.trained import (
     starting_model,
     write_layouts,
 )
-
-_TRAINING = {
-    "SFT": "fine-tuned on demonstrations",
-    "RL": "trained with GRPO",
-    "SFT+RL": "fine-tuned, then trained with GRPO",
-}
 
 
 def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_remote_code: bool) -> None:
@@ -68,7 +59,7 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
 
         note = _note(checkpoint)
         write_text(folder / NOTE, yaml.safe_dump(note, sort_keys=False, allow_unicode=True))
-        write_text(folder / "README.md", _card(note, checkpoint, is_adapter, sees))
+        write_text(folder / "README.md", model_card(note, checkpoint, is_adapter, sees))
         for name, text in checkpoint.notebooks.items():
             write_text(folder / "memory" / name, f"{text}\n")
         run = checkpoint.folder
@@ -110,60 +101,3 @@ def _note(checkpoint: Checkpoint) -> dict[str, Any]:
         "adapter": {key: checkpoint.model_config.get(key) for key in SHAPE_AN_ADAPTER},
         "minigrid": nest(settings.values(Role.EXPORTED), into={}),
     }
-
-
-def _card(note: dict[str, Any], checkpoint: Checkpoint, is_adapter: bool, sees: bool) -> str:
-    settings = Settings.parse(note["minigrid"])
-    origin = note["origin"]
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    loader = "from transformers import AutoModelForCausalLM as Model"
-    noun = "model"
-    if is_adapter:
-        header["library_name"] = "peft"
-        loader = "from peft import AutoPeftModelForCausalLM as Model"
-        noun = "adapter"
-    if sees:
-        header["pipeline_tag"] = "image-text-to-text"
-        loader = "from transformers import AutoModelForImageTextToText as Model"
-    if origin not in (None, "tiny"):
-        header["base_model"] = origin
-    facts = {"base model": origin or "a local folder", "levels": settings.levels, "steps": checkpoint.step}
-    # The stored settings' hooks are code, which is passed on and never loaded here.
-    hooks = hook_paths(settings)
-    without_code = {key: value for key, value in settings.values(Role.EXPORTED).items() if key not in hooks}
-    wording = PromptFormat(Settings().with_values(without_code))
-    tools = ""
-    if wording.tools:
-        tools = f"\nIts chat template is given these tools:\n\n{_verbatim(json.dumps(wording.tools))}\n"
-    return f"""\
----
-{yaml.safe_dump(header | {"tags": ["minigrid", "babyai", "verl"]})}---
-
-# A MiniGrid agent
-
-This {noun} was {_TRAINING[checkpoint.kind]}
-by minigrid-agentloop, to play these levels with the view `{settings.env.view}`.
-
-{_verbatim(yaml.safe_dump(facts, sort_keys=False, allow_unicode=True))}
-
-## Use
-
-```python
-{loader}
-
-model = Model.from_pretrained("THIS_FOLDER")
-```
-
-`minigrid-agentloop eval minigrid.eval.model=THIS_FOLDER` measures it on held-out layouts, with the prompt settings in
-`{NOTE}`. The first user message is `Mission: ...` and the view; later ones are the view alone. The system message is:
-
-{_verbatim(wording.instructions)}
-{tools}
-Its scores on these levels are not comparable with those of a model that was only prompted. The base model's
-licence applies.
-"""
-
-
-def _verbatim(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text.strip()}\n{fence}"
