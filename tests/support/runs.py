@@ -52,6 +52,7 @@ class Run:
     def started(self, *overrides):
         command = [*self._command, *overrides]
         self._stand_in = stand_in_of(command)
+        self._earlier = set(psutil.Process().children(recursive=True))
         path = f"{Path(self._stand_in or sys.executable).parent}:{self._env['PATH']}"
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
@@ -103,8 +104,17 @@ class Run:
                     found.append(process)
         return found
 
+    def _forks(self):
+        """Those of the tests' fork server have no mark. Left to end by themselves, they might yet finish a save."""
+        found = []
+        for process in set(psutil.Process().children(recursive=True)) - self._earlier:
+            with suppress(psutil.Error):
+                if Path(process.cwd()) == self._output.parent:
+                    found.append(process)
+        return found
+
     def kill(self):
-        for process in reversed(self.processes()):
+        for process in [*self._forks(), *reversed(self.processes())]:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
