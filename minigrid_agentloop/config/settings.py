@@ -109,7 +109,7 @@ class EpisodeSettings(Section):
     on_unreadable: Annotated[Literal["tell", "forward"], _RULE | Role.FROM_DEMOS | Role.PAIRED_FOR_MODELS] = "tell"
     """After an invalid action, `tell` loses the turn and `forward` goes forward. The model is told either way."""
     success_above: Annotated[float, _RULE | Role.FROM_DEMOS | Role.PAIRED] = 0.0
-    """An episode is a success if the level ends with a reward above this."""
+    """A success must end with a reward above this. At 0, a server that says whether the goal was reached decides."""
     timeout: Annotated[PositiveFloat, _WITH_WEIGHTS | Role.FROM_DEMOS] = 3600
     """Seconds for one episode, counted from its first observation."""
 
@@ -126,11 +126,13 @@ class PromptSettings(Section):
     max_reply_tokens: Annotated[PositiveInt | None, _WORDING] = None
     """With null, a reply may take 8 tokens, plus 8 an action, 48 a tool call, 192 a thought and 1,024 for thinking."""
     instructions: Annotated[str | None, _WORDING] = None
-    """Replaces the system message. `{reply_format}` in it becomes the paragraph on how to reply."""
+    """Replaces the system message. `{actions}`, `{rules}` and `{reply_format}` in it are filled in."""
     instructions_file: Annotated[str | None, _LOCAL] = None
     """The same from a file of up to 64 KiB. It wins over `instructions`, and a run stores its text there."""
+    level_rules: Annotated[bool, _WORDING | Role.FROM_DEMOS] = True
+    """Tell each level's own rules, and offer only its actions. It is false for what was stored before this key."""
     thinking: Annotated[bool, _WORDING | Role.FROM_DEMOS] = False
-    """The chat template's `enable_thinking`."""
+    """Turns on the chat template's thinking. A template that thinks unasked gets room for that without it."""
     template_kwargs: Annotated[dict[str, Any], _WORDING] = {}
     """Further arguments of the chat template."""
     action_pattern: Annotated[re.Pattern[str] | None, _WORDING] = None

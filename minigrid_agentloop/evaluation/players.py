@@ -23,7 +23,6 @@ from minigrid_agentloop.packages import import_model_libraries
 from minigrid_agentloop.policies.bot import BotPolicy
 from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.policies.random import RandomPolicy
-from minigrid_agentloop.policies.sampling import check_tool_parser
 from minigrid_agentloop.policies.vllm_process import prepare_environment
 from minigrid_agentloop.storage.inheritance import settings_from
 from minigrid_agentloop.storage.trained import read_note
@@ -47,6 +46,10 @@ def load_for_play(overrides: Sequence[str], say: Callable[[str], None], split: s
         parse_address(settings.eval.base_url, key="minigrid.eval.base_url")
     if settings.eval.policy == "auto":
         settings = settings.with_values({"eval.policy": _engine(stored)})
+    if settings.eval.policy == "openai" and (stored or config.was_given("minigrid.prompt.thinking")):
+        # A served model's template may think unless it is told not to. The policy fills these in.
+        arguments = {"chat_template_kwargs": {}} | settings.eval.request_args
+        settings = settings.with_values({"eval.request_args": arguments})
     return config, settings.with_values({"levels": level_names(settings, split), "val_levels": None})
 
 
@@ -115,8 +118,6 @@ async def _open_model(
             tokenizer.save_pretrained(scratch)
         if uses_vllm and prepare_environment(has_gpu=bool(query_gpus())):
             say("There is no GPU, so vLLM runs on the CPU, as in a rehearsal.")
-        if rules.prompt_format.tools:
-            await check_tool_parser(rules.prompt_format)
         if uses_vllm:
             from minigrid_agentloop.policies.vllm import VllmPolicy
 

@@ -129,7 +129,10 @@ def read_run(out_dir: Path, name: str = CONFIG) -> dict[str, Any] | None:
     if stored.get("format_version", 1) > FORMAT_VERSION:
         raise ConfigError(f"{out_dir} was written by a newer release. Upgrade minigrid-agentloop.")
     try:
-        return stored | {"minigrid": Settings.parse(stored["minigrid"]).model_dump(mode="json")}
+        settings = Settings.parse(stored["minigrid"])
+        if "level_rules" not in settings.prompt.model_fields_set or "prompt" not in settings.model_fields_set:
+            settings = settings.with_values({"prompt.level_rules": False})
+        return stored | {"minigrid": settings.model_dump(mode="json")}
     except ConfigError as error:
         raise ConfigError(
             f"{out_dir / name} cannot be used: {error}\nUndo any edit to it or, if a newer release wrote it, upgrade."
