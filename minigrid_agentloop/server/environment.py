@@ -157,7 +157,7 @@ class GridEnvironment(Environment):
         if not self._display.is_plain:
             raise ConfigError("XLand is shown only as the text of the agent's own view. Leave view and whole_map out.")
         if with_advice:
-            raise ConfigError(f"The bot cannot play {xland}: it plays only BabyAI and BALROG levels.")
+            raise ConfigError(f"The bot cannot play {xland}: it does not know the hidden rules.")
         if max_steps:
             raise ConfigError("XLand's step cap is fixed. To shorten its attempts, set minigrid.episode.max_turns.")
         if not find_spec("xminigrid"):

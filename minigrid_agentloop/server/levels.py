@@ -32,6 +32,12 @@ SUITES = {
         *("GoTo", "Pickup", "UnblockPickup", "Open", "Unlock", "PutNext", "Synth", "SynthLoc", "GoToSeq"),
         *("SynthSeq", "GoToImpUnlock", "BossLevel"),
     ],
+    "classic": [
+        *("Empty-Random-6x6", "FourRooms", "MultiRoom-N4-S5", "DoorKey-8x8", "LockedRoom", "MiniGrid-KeyCorridorS3R3"),
+        *("SimpleCrossingS9N1", "LavaCrossingS9N1", "LavaGapS7", "DistShift1", "Dynamic-Obstacles-8x8"),
+        *("MiniGrid-Unlock", "MiniGrid-UnlockPickup", "MiniGrid-BlockedUnlockPickup", "ObstructedMaze-1Dlhb"),
+        *("RedBlueDoors-8x8", "Fetch-8x8-N3", "PutNear-8x8-N3", "GoToDoor-8x8", "GoToObject-8x8-N2", "MemoryS13Random"),
+    ],
     "balrog": [f"BALROG-{task}" for task in balrog.TASKS],
 }
 _PREFIX = re.compile(r"^(BabyAI|MiniGrid)-")
