@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
+from minigrid_agentloop.episode.actions import COMMANDS
+
 # Far enough apart that the ranges cannot meet, and below 2**31, which any server can take.
 FIRST_SEED = {"train": 0, "val": 1_000_000_000, "test": 2_000_000_000}
 
@@ -16,6 +18,21 @@ class Task:
     level: str
     seed: int
     split: str = "val"
+
+
+@dataclass(frozen=True, slots=True)
+class LevelRules:
+    """What sets a level apart: a sentence or two, and the moves that it has."""
+
+    text: str = ""
+    commands: tuple[str, ...] = COMMANDS
+
+    def explains(self, command: str) -> bool:
+        """A move that the text names in backticks does not do what it usually does."""
+        return f"`{command}`" in self.text
+
+
+USUAL_RULES = LevelRules()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +66,8 @@ class Observation:
     picture: bytes | None = None  # a PNG
     info: Mapping[str, Any] = field(default_factory=dict)
     things: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    level_rules: LevelRules = USUAL_RULES  # in the answer to a reset
+    goal_reached: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +77,7 @@ class Message:
     text: str
     picture: bytes | None = None
     is_tool_result: bool = False
+    tool: str | None = None  # where this is a call's result, the name that was called
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +102,8 @@ class Prompt:
     choices: tuple[str, ...] = ()  # under constrained choice, the replies that may be given
     text: str = ""  # of the last message
     pictures: tuple[bytes, ...] = ()  # one for each run of placeholders in `token_ids`
+    level_rules: LevelRules = USUAL_RULES  # as the instructions have them
+    tools: Sequence[dict[str, Any]] = ()  # that the level offers, where actions are tool calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +120,13 @@ class Reply:
     allowed_ids: Sequence[Sequence[int]] | None = None  # for each token, those among which it was drawn
     probabilities: Mapping[str, float] | None = None  # by action
     calls: tuple[Call, ...] | None = None  # where the policy has read its own tool calls
+    # From an endpoint:
+    reasoning: str = ""  # what it gave apart from the text. It is logged, and never read for an action
+    message: Mapping[str, Any] | None = None  # as it wants the reply back in the history
+
+    def __post_init__(self) -> None:
+        # Half of an emoji is a valid str, which no tokenizer, file or request takes.
+        object.__setattr__(self, "text", self.text.encode(errors="replace").decode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +202,7 @@ class Episode:
     variant: int = 0  # which of the task's layouts this is
     continues: bool = False  # whether the transcript of the earlier attempts was in sight
     layout: str | None = None  # the server's hash of the mission and the first grid, without the agent's place
+    level_rules: LevelRules = USUAL_RULES
 
     @property
     def attempts(self) -> "list[Episode]":
