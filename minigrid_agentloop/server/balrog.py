@@ -93,8 +93,7 @@ def describe(view: View) -> str:
             lines.append(f"a wall {_way_to(first)}")
     objects = (place for place, name in things.items() if name != "wall")
     for place in sorted(objects, key=lambda place: (place[1], -place[0])):
-        article = "an" if things[place].startswith("open") else "a"
-        lines.append(f"{article} {things[place]} {_way_to(place)}")
+        lines.append(f"a {things[place]} {_way_to(place)}")  # BALROG writes "a open door" too
     return "\n".join(lines)
 
 
