@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from minigrid_agentloop.errors import ConfigError
+
+# An escaped backslash, a whole surrogate pair, or in the group half of one, which json writes and from_json refuses.
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
 @contextmanager
@@ -104,8 +108,9 @@ def read_numbered_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             for number, line in enumerate(file, start=1):
                 if not line.strip(" \t\n\0"):
                     continue
+                whole = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], line.rstrip("\0"))
                 try:
-                    record = from_json(line.rstrip("\0"), allow_inf_nan=False)
+                    record = from_json(whole, allow_inf_nan=False)
                 except ValueError as error:
                     if str(error).startswith("EOF") and not line.endswith("\n"):
                         return
