@@ -1,4 +1,4 @@
-"""The BabyAI bot's advice. It plans from what the agent has seen, and follows whatever the agent then does."""
+"""The bot's advice for single moves. It plans from what the agent has seen, and follows whatever the agent does."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,21 +10,24 @@ from minigrid.minigrid_env import MiniGridEnv
 from minigrid.utils.baby_ai_bot import BabyAIBot, GoNextToSubgoal
 
 from minigrid_agentloop.episode.actions import COMMANDS
-from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.server.expert import Expert
 from minigrid_agentloop.server.view import View, seen_cells
 
 _MOST_SEARCHES = 500  # for one step; on some layouts the bot would plan for ever
 Cell = tuple[int, int]
 
 
+def adviser_for(env: MiniGridEnv, level: str) -> "Adviser | Expert":
+    """minigrid's bot where it can play. It knows only BabyAI's missions, opens no box and needs free hands at first."""
+    if hasattr(env, "instrs") and level != "KeyInBox" and not env.carrying:
+        return Adviser(env)
+    return Expert(env, level)
+
+
 class Adviser(BabyAIBot):
     """minigrid's bot, move for move. Its two slowest parts are replaced."""
 
-    def __init__(self, env: MiniGridEnv, level: str) -> None:
-        if not hasattr(env, "instrs"):
-            raise ConfigError(f"The bot cannot play {level}: it plays only BabyAI and BALROG levels.")
-        if level == "KeyInBox" or env.carrying:
-            raise ConfigError(f"The bot cannot play {level}: it neither opens boxes nor starts with full hands.")
+    def __init__(self, env: MiniGridEnv) -> None:
         super().__init__(env)
         self._env = env
         self._seen: set[Cell] = set()

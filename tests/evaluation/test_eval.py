@@ -37,7 +37,7 @@ def test_the_test_split_has_seeds_and_a_folder_of_its_own(tmp_path, at, capsys):
     assert "minigrid.eval.split was" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("level", ["KeyInBox", "PutNextS5N2Carrying", "DoorKey-5x5"])
+@pytest.mark.parametrize("level", ["Playground"])
 def test_a_level_that_the_bot_cannot_play(tmp_path, at, capsys, level):
     assert (
         command("eval", at, BOT, f"minigrid.levels={level}", f"minigrid.out_dir={tmp_path}", "minigrid.eval.episodes=1")

@@ -135,7 +135,7 @@ def test_a_skill_that_fails_says_why_and_takes_no_step():
     [
         ({"level": "Dynamic-Obstacles-5x5"}, "its obstacles move"),
         ({"level": "GoToDoor-5x5"}, "saying `done`"),
-        ({"level": "Empty-5x5", "advice": True}, "only BabyAI"),
+        ({"level": "Playground", "advice": True}, "no mission"),
         ({"text_style": "balrog"}, "wording of their own"),
         ({"actions": "skill"}, "primitive or skills"),
     ],

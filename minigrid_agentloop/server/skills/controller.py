@@ -8,7 +8,6 @@ from minigrid.core.world_object import WorldObj
 from minigrid_agentloop.episode.actions import FORWARD
 from minigrid_agentloop.server.skills.seen_map import (
     CLEARING,
-    EXPLORING,
     WALKING,
     Cell,
     Pose,
@@ -17,6 +16,7 @@ from minigrid_agentloop.server.skills.seen_map import (
     Tolls,
     ahead_of,
     is_locked,
+    is_shut,
 )
 
 Moves = Iterator[str]
@@ -40,7 +40,7 @@ class Controller:
         seen = self._map
         skills = {}
         can_explore = False
-        for pose, _ in seen.reachable(CLEARING):
+        for pose, _, _ in seen.reachable(CLEARING):
             can_explore = can_explore or seen.faces_unseen(pose)
             thing = seen.faced(pose)
             if thing in seen.names:
@@ -73,7 +73,7 @@ class Controller:
         start = self._map.pose
         known_things = len(self._map.names)
         while len(seen.names) == known_things:
-            route = seen.route_to(seen.faces_unseen, EXPLORING)
+            route = seen.route_to_unseen()
             if route is None:
                 if seen.pose == start:
                     raise SkillFailed("you have seen all that you can reach")
@@ -142,7 +142,7 @@ class Controller:
                 yield from self._move_aside(obstacle, keep_free={each[:2] for each in route})
                 return
             else:
-                if obstacle and obstacle.type == "door" and not obstacle.is_open:
+                if is_shut(obstacle):
                     yield "toggle"
                 yield FORWARD
             if len(seen.cells) > known_cells:

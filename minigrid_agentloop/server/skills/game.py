@@ -5,6 +5,7 @@ from typing import Any
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.server.game import GridGame
 from minigrid_agentloop.server.skills.controller import Controller, SkillFailed
+from minigrid_agentloop.server.skills.missions import read_mission
 from minigrid_agentloop.server.skills.seen_map import SeenMap
 from minigrid_agentloop.server.skills.teacher import Teacher
 from minigrid_agentloop.server.skills.text import describe
@@ -35,11 +36,9 @@ class SkillGame(GridGame):
         kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(level, seed, max_steps, with_advice=False, variant=variant, kwargs=kwargs)
-        if with_advice and not hasattr(self.env, "instrs"):
-            raise ConfigError(f"The bot cannot play {level}: it plays only BabyAI and BALROG levels.")
         self._map = SeenMap(self.env, self.view)
         self._controller = Controller(self._map)
-        self._teacher = Teacher(self.env.instrs, self._map) if with_advice else None
+        self._mission = read_mission(self.env, level) if with_advice else None
         self.legal = self._controller.legal_skills()
         self.moves: list[str] = []  # of the last skill
         self._done: list[str] = []
@@ -66,8 +65,8 @@ class SkillGame(GridGame):
             else:
                 if skill.thing:
                     self._done.append(command)
-                if self._teacher:
-                    self._teacher.note(skill, carried)
+                if self._mission:
+                    self._mission.note(skill, carried)
         except SkillFailed as failure:
             self._failure = command, str(failure)
         self.legal = self._controller.legal_skills()
@@ -79,7 +78,11 @@ class SkillGame(GridGame):
 
     def advice(self) -> tuple[str, str] | tuple[None, None]:
         """Nothing where the teacher is lost, or would repeat what has just failed."""
-        advice = self._teacher.advise(list(self.legal.values())) if self._teacher else None
+        clause = self._mission.next_clause(self._map) if self._mission else None
+        if clause is None:
+            return None, None
+        things = [thing for verb, thing in self.legal.values() if verb == "go to" and thing]
+        advice = Teacher(self._map, things, "explore" in self.legal).advise(clause)
         if advice is None:
             return None, None
         command = next(name for name, skill in self.legal.items() if skill == advice[0])

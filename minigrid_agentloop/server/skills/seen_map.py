@@ -22,6 +22,10 @@ _RING = ((1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1))
 
 
 class SeenMap:
+    # Of routes that cost the same, the one whose moves spell the earliest word is taken: left, right and forward.
+    # Where all are blank, the grid's coordinates decide, which stored episodes of skills need to play again.
+    _LETTERS = ("", "", "")
+
     def __init__(self, env: MiniGridEnv, view: View) -> None:
         self.cells: dict[Cell, WorldObj | None] = {}
         self.names: dict[WorldObj, str] = {}
@@ -44,11 +48,20 @@ class SeenMap:
     def faces_unseen(self, pose: Pose) -> bool:
         return ahead_of(pose) not in self.cells
 
+    def borders_unseen(self, cell: Cell) -> bool:
+        return any(neighbour not in self.cells for neighbour in neighbours(cell))
+
+    def is_beyond_start(self, cell: Cell, turns: int = 0) -> bool:
+        """Whether it lies ahead of the first pose, after that many turns to the right."""
+        x, y, direction = self.start
+        dx, dy = HEADINGS[(direction + turns) % 4]
+        return (cell[0] - x) * dx + (cell[1] - y) * dy > 0
+
     def is_free(self, cell: Cell) -> bool:
         return cell in self.cells and self.cells[cell] is None
 
     def beside(self, cell: Cell) -> list[WorldObj | None]:
-        return [self.cells.get(neighbour) for neighbour in _neighbours(cell)]
+        return [self.cells.get(neighbour) for neighbour in neighbours(cell)]
 
     def is_out_of_the_way(self, cell: Cell) -> bool:
         """Whether a thing could lie there without blocking a door or parting the cells around it."""
@@ -62,7 +75,7 @@ class SeenMap:
         room = {self.start[:2]}
         unvisited = [self.start[:2]]
         while unvisited:
-            for cell in _neighbours(unvisited.pop()):
+            for cell in neighbours(unvisited.pop()):
                 if cell in self.cells and cell not in room:
                     room.add(cell)
                     thing = self.cells[cell]
@@ -71,25 +84,32 @@ class SeenMap:
         return room
 
     def route_to(self, has_arrived: Callable[[Pose], bool], tolls: Tolls) -> Route | None:
-        return next((route for pose, route in self.reachable(tolls) if has_arrived(pose)), None)
+        return next((route for pose, route, _ in self.reachable(tolls) if has_arrived(pose)), None)
 
-    def reachable(self, tolls: Tolls) -> Iterator[tuple[Pose, Route]]:
-        """Dijkstra's search, which yields the cheapest first."""
-        frontier: list[tuple[int, Pose, Route]] = [(0, self.pose, ())]
+    def route_to_unseen(self) -> Route | None:
+        return self.route_to(self.faces_unseen, EXPLORING)
+
+    def reachable(self, tolls: Tolls) -> Iterator[tuple[Pose, Route, int]]:
+        """Dijkstra's search, which yields each pose with its route and cost, the cheapest first."""
+        left, right, forward = self._LETTERS
+        frontier: list[tuple[int, str, Pose, Route]] = [(0, "", self.pose, ())]
         settled = set()
         while frontier:
-            cost, pose, route = heappop(frontier)
+            cost, word, pose, route = heappop(frontier)
             if pose in settled:
                 continue
             settled.add(pose)
-            yield pose, route
+            yield pose, route, cost
             x, y, direction = pose
             ahead = ahead_of(pose)
-            options = [(1, (x, y, (direction - 1) % 4)), (1, (x, y, (direction + 1) % 4))]
-            options.append((self._cost_to_enter(ahead, tolls), (*ahead, direction)))
-            for price, after in options:
+            options = (
+                (1, left, (x, y, (direction - 1) % 4)),
+                (1, right, (x, y, (direction + 1) % 4)),
+                (self._cost_to_enter(ahead, tolls), forward, (*ahead, direction)),
+            )
+            for price, letter, after in options:
                 if price and after not in settled:
-                    heappush(frontier, (cost + price, after, (*route, after)))
+                    heappush(frontier, (cost + price, word + letter, after, (*route, after)))
 
     def _cost_to_enter(self, cell: Cell, tolls: Tolls) -> int:
         """It is 0 where there is no way in."""
@@ -118,5 +138,9 @@ def is_locked(thing: WorldObj) -> bool:
     return thing.type == "door" and thing.is_locked
 
 
-def _neighbours(cell: Cell) -> list[Cell]:
+def is_shut(thing: WorldObj | None) -> bool:
+    return thing is not None and thing.type == "door" and not thing.is_open
+
+
+def neighbours(cell: Cell) -> list[Cell]:
     return [(cell[0] + dx, cell[1] + dy) for dx, dy in HEADINGS]

@@ -1,61 +1,26 @@
 """The bot for skills. It follows the mission clause by clause, and chooses only among things that have been seen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from minigrid.core.world_object import WorldObj
-from minigrid.envs.babyai.core.verifier import (
-    AfterInstr,
-    GoToInstr,
-    Instr,
-    OpenInstr,
-    PickupInstr,
-    PutNextInstr,
-    SeqInstr,
-)
 
 from minigrid_agentloop.server.skills.controller import Skill
+from minigrid_agentloop.server.skills.missions import Clause
 from minigrid_agentloop.server.skills.seen_map import SeenMap, is_locked
 
 Advice = tuple[Skill, str]  # and its reason
-_VERBS = {GoToInstr: "go to", PickupInstr: "pick up", OpenInstr: "open"}
-
-
-@dataclass(frozen=True)
-class Clause:
-    verb: str
-    targets: list[WorldObj]
-    loads: list[WorldObj]  # for `put next to`, what may be put
-
-
-def clauses_of(mission: Instr) -> list[Clause]:
-    if isinstance(mission, SeqInstr):
-        first = clauses_of(mission.instr_a)
-        second = clauses_of(mission.instr_b)
-        return second + first if isinstance(mission, AfterInstr) else first + second
-    if isinstance(mission, PutNextInstr):
-        return [Clause("put next to", mission.desc_fixed.obj_set, mission.desc_move.obj_set)]
-    return [Clause(_VERBS[type(mission)], mission.desc.obj_set, [])]
 
 
 class Teacher:
-    """It counts a clause as done by the skills that were used, as the model must. The level's verifier knows more."""
+    """It advises in one state. `things` are those to which a way is known, the nearest first."""
 
-    def __init__(self, mission: Instr, seen: SeenMap) -> None:
-        self._clauses = clauses_of(mission)
+    def __init__(self, seen: SeenMap, things: list[WorldObj], can_explore: bool) -> None:
         self._map = seen
-        self._legal: list[Skill] = []
+        self._things = things
+        self._can_explore = can_explore
 
-    def note(self, skill: Skill, carried_before: WorldObj | None) -> None:
-        if self._clauses:
-            clause = self._clauses[0]
-            has_load = not clause.loads or carried_before in clause.loads
-            if skill.verb == clause.verb and skill.thing in clause.targets and has_load:
-                self._clauses.pop(0)
-
-    def advise(self, legal: list[Skill]) -> Advice | None:
-        self._legal = legal
-        return (self._pursue(self._clauses[0]) or self._search()) if self._clauses else None
+    def advise(self, clause: Clause) -> Advice | None:
+        return self._pursue(clause) or self._follow_a_lead(clause) or self._search(clause)
 
     def _pursue(self, clause: Clause) -> Advice | None:
         targets = self._within_reach(lambda thing: thing in clause.targets)
@@ -70,19 +35,31 @@ class Teacher:
             return self._take(target, reason)
         if clause.verb == "open" and is_locked(target):
             return self._unlock(target)
-        if clause.loads and carried not in clause.loads:
+        if clause.verb == "put next to" and carried not in clause.loads:
             loads = self._within_reach(lambda thing: thing in clause.loads and [thing] != targets)
             return self._take(loads[0], f"I must move the {self._map.names[loads[0]]}.") if loads else None
         return Skill(clause.verb, target), reason
 
-    def _search(self) -> Advice | None:
-        if Skill("explore") in self._legal:
+    def _follow_a_lead(self, clause: Clause) -> Advice | None:
+        for thing in self._within_reach(lambda thing: thing not in clause.untouchable):
+            if Skill("pick up", thing) in clause.leads:
+                return self._take(thing, f"I will need the {self._map.names[thing]}.")
+            if Skill("open", thing) not in clause.leads:
+                continue
+            if not is_locked(thing):
+                return Skill("open", thing), f"I have not looked behind the {self._map.names[thing]}."
+            if advice := self._unlock(thing):
+                return advice
+        return None
+
+    def _search(self, clause: Clause) -> Advice | None:
+        if self._can_explore:
             return Skill("explore"), "I have not found what I need."
         for door in self._within_reach(is_locked):
             advice = self._unlock(door)
             if advice:
                 return advice
-        boxes = self._within_reach(lambda thing: thing.type == "box")
+        boxes = self._within_reach(lambda thing: thing.type == "box" and thing not in clause.untouchable)
         return (Skill("open", boxes[0]), "A key may be in it.") if boxes else None
 
     def _unlock(self, door: WorldObj) -> Advice | None:
@@ -100,4 +77,4 @@ class Teacher:
         return Skill("pick up", thing), reason
 
     def _within_reach(self, is_wanted: Callable[[WorldObj], bool]) -> list[WorldObj]:
-        return [thing for verb, thing in self._legal if verb == "go to" and thing and is_wanted(thing)]
+        return [thing for thing in self._things if is_wanted(thing)]

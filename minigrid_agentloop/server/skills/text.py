@@ -7,7 +7,7 @@ from minigrid.core.world_object import WorldObj
 
 from minigrid_agentloop.server.skills.controller import Skill
 from minigrid_agentloop.server.skills.seen_map import Cell, SeenMap
-from minigrid_agentloop.server.view import HEADINGS, door_state
+from minigrid_agentloop.server.view import door_state
 
 RECALLED_SKILLS = 10
 _SIDES = ("in front of you", "on your right", "behind you", "on your left")  # clockwise, as HEADINGS are
@@ -37,10 +37,8 @@ def _label(thing: WorldObj, seen: SeenMap, mission: str, first_room: set[Cell]) 
     notes = []
     if thing.type == "door":
         notes.append(door_state(thing))
-    x, y = seen.first_places[thing]
-    start_x, start_y, direction = seen.start
+    place = seen.first_places[thing]
     for turns, side in enumerate(_SIDES):
-        dx, dy = HEADINGS[(direction + turns) % 4]
-        if side in mission and (x, y) in first_room and (x - start_x) * dx + (y - start_y) * dy > 0:
+        if side in mission and place in first_room and seen.is_beyond_start(place, turns):
             notes.append(side)
     return f"{seen.names[thing]} ({', '.join(notes)})" if notes else seen.names[thing]
