@@ -11,7 +11,7 @@ from minigrid_agentloop.server.skills.seen_map import CLEARING, Cell, Pose, Rout
 from minigrid_agentloop.server.view import HEADINGS, View, _spread
 
 _MARGIN = 32  # keeps a bit's place above 0 for cells beyond the grid's edge
-P = dict(power=0.5, enough=49, k=0, reach=8, toll=0)
+P = dict(power=0.3, enough=49, k=2, reach=8, toll=0)
 
 
 class ExpertMap(SeenMap):
