@@ -7,9 +7,10 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, Field, StrictBool, TypeAdapter, ValidationError
 
 from minigrid_agentloop.config.settings import EnvSettings
+from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.pictures import blanked, from_base64
 from minigrid_agentloop.episode.record import Info
-from minigrid_agentloop.episode.types import Observation, Task
+from minigrid_agentloop.episode.types import USUAL_RULES, LevelRules, Observation, Task
 from minigrid_agentloop.errors import ConfigError, EpisodeError, one_line, suggest
 
 VARIANT = "variant"  # both the reset argument for another layout and the observation field that confirms it
@@ -30,6 +31,7 @@ class _Answer(BaseModel):
 
 
 _THINGS = TypeAdapter(list[tuple[int, int, str]])
+_RULES = TypeAdapter(LevelRules)
 
 
 class _Skills(BaseModel):
@@ -110,6 +112,7 @@ class Dialect:
             self._check_ending(answer)
         fields = answer.observation
         max_steps = fields.get("max_steps")
+        goal_reached = fields.get("goal_reached")
         seen = Observation(
             text=self._text_of(answer),
             mission=_as_text(fields.get(self.settings.mission_field or "") or ""),
@@ -123,6 +126,8 @@ class Dialect:
             picture=self._picture_of(answer),
             info=_info_of(fields),
             things=_things_of(fields),
+            level_rules=_rules_of(fields),
+            goal_reached=goal_reached if isinstance(goal_reached, bool) else None,
         )
         return _with_skills(seen) if self.settings.actions == "skills" else seen
 
@@ -185,6 +190,17 @@ def _things_of(fields: dict[str, Any]) -> dict[tuple[int, int], str]:
         return {(ahead, right): name for ahead, right, name in _THINGS.validate_python(fields.get("things") or [])}
     except ValidationError:
         return {}
+
+
+def _rules_of(fields: dict[str, Any]) -> LevelRules:
+    if not fields.get("level_rules"):
+        return USUAL_RULES
+    try:
+        rules = _RULES.validate_python(fields["level_rules"])
+    except ValidationError:
+        return USUAL_RULES  # another game may mean anything by that name
+    commands = tuple(command for command in COMMANDS if command in rules.commands)
+    return LevelRules(_as_text(rules.text), commands or COMMANDS)
 
 
 def _string(fields: dict[str, Any], name: str) -> str | None:

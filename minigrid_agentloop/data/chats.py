@@ -23,10 +23,11 @@ def write_chats(out_dir: Path, settings: Settings) -> None:
     prompt_format = PromptFormat(settings)
     with rewriting_jsonl(out_dir / CHATS) as keep:
         for episode in with_pictures((episode for _, episode in read_log(out_dir / EPISODES)), settings.env):
+            tools = prompt_format.for_level(episode.level_rules).tools
             for conversation in conversations_of(episode, Context(prompt_format)):
                 for record in records_of(conversation):
-                    if prompt_format.tools:
-                        record["tools"] = prompt_format.tools
+                    if tools:
+                        record["tools"] = tools
                     keep(record)
 
 

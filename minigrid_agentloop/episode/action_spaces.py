@@ -15,7 +15,7 @@ from minigrid_agentloop.config.settings import MAX_ACTIONS, EnvSettings, Setting
 from minigrid_agentloop.episode import tools
 from minigrid_agentloop.episode.actions import COMMANDS, SKILL_PATTERN
 from minigrid_agentloop.episode.parsing import parse_commands, parse_pattern, parse_skill
-from minigrid_agentloop.episode.types import Reply
+from minigrid_agentloop.episode.types import USUAL_RULES, LevelRules, Reply
 from minigrid_agentloop.errors import ConfigError, one_line
 
 INSTRUCTIONS = """\
@@ -23,16 +23,22 @@ You are in a grid world. Complete the mission in as few steps as you can.
 {sight}
 
 Actions:
-turn left, turn right: turn on the spot
-go forward: move one cell, unless a wall, an object or a shut door is in front
-pickup: take the object in front; you can carry one
-drop: put what you carry on the empty cell in front
-toggle: open or shut the door in front, or open a box; a locked door needs the key of its color
-done: do nothing, or say that you have arrived
+{actions}
 
 To go to something, stand next to it and face it. Step onto a goal. Never step on lava.
 
+{rules}
+
 {reply_format}"""
+_MEANINGS = {
+    "turn left": "turn on the spot",
+    "turn right": "turn on the spot",
+    "go forward": "move one cell, unless a wall, an object or a shut door is in front",
+    "pickup": "take the object in front; you can carry one",
+    "drop": "put what you carry on the empty cell in front",
+    "toggle": "open or shut the door in front, or open a box; a locked door needs the key of its color",
+    "done": "do nothing, or say that you have arrived",
+}
 SKILL_INSTRUCTIONS = """\
 You are in a grid world. Complete the mission in as few steps as you can.
 Each thing that you have seen is listed, the nearest first, with the actions that it allows now. An action walks there
@@ -48,6 +54,8 @@ drop: put what you carry out of the way
 
 "On your left" and the like tell where a thing was from where you began.
 
+{rules}
+
 {reply_format}"""
 _RANDOM_THOUGHT = "I will try this."
 
@@ -55,14 +63,28 @@ _RANDOM_THOUGHT = "I will try this."
 class ActionSpace:
     """MiniGrid's moves, in plain words. The other spaces say how they differ from this one."""
 
-    hint = f"Choose from: {', '.join(COMMANDS)}."  # follows the notice of an invalid action
-    tool_descriptions = tools.MOVES
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, level: LevelRules) -> None:
         self.prompt = settings.prompt
+        self.level = level
+        self.hint = f"Choose from: {', '.join(level.commands)}."  # follows the notice of an invalid action
         self.instructions = INSTRUCTIONS.replace("{sight}", _sight(settings.env))
         self.max_actions = settings.prompt.max_actions  # that are played of one reply
         self.tools: list[dict[str, Any]] = []
+
+    def listing(self) -> str:
+        """The level's moves, with a line for each meaning."""
+        by_meaning: dict[str, list[str]] = {}
+        for command in self.level.commands:
+            meaning = "see this level's rules" if self.level.explains(command) else _MEANINGS[command]
+            by_meaning.setdefault(meaning, []).append(command)
+        return "\n".join(f"{', '.join(commands)}: {meaning}" for meaning, commands in by_meaning.items())
+
+    def tool_descriptions(self) -> dict[str, str]:
+        descriptions = {}
+        for command in self.level.commands:
+            name = tools.call_for(command).name
+            descriptions[name] = self.level.text if self.level.explains(command) else tools.MOVES[name]
+        return descriptions
 
     def reply_format(self) -> str:
         if self.prompt.format == "thought":
@@ -84,7 +106,7 @@ class ActionSpace:
 
     def choices(self, legal_actions: Sequence[str]) -> tuple[str, ...]:
         """The commands that may be given now, where they can be listed."""
-        return COMMANDS
+        return self.level.commands
 
     def read(self, reply: Reply, legal_actions: Sequence[str], about: object) -> list[str]:
         """An empty list is an invalid action. `about` names the episode in an error."""
@@ -109,12 +131,13 @@ class ActionSpace:
 
 
 class Skills(ActionSpace):
-    hint = ""
-    tool_descriptions = tools.SKILLS
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, level: LevelRules) -> None:
+        super().__init__(settings, level)
         self.instructions = SKILL_INSTRUCTIONS
+        self.hint = ""
+
+    def tool_descriptions(self) -> dict[str, str]:
+        return tools.SKILLS
 
     def invalid_action_notice(self, reply: Reply, fallback: str | None, hint: str) -> str:
         if reply.cut_off:
@@ -135,10 +158,9 @@ class Skills(ActionSpace):
 class Pattern(ActionSpace):
     """Another game's actions."""
 
-    hint = ""
-
-    def __init__(self, settings: Settings, pattern: re.Pattern[str]) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, level: LevelRules, pattern: re.Pattern[str]) -> None:
+        super().__init__(settings, level)
+        self.hint = ""
         self._pattern = pattern
 
     def exists(self, command: str) -> bool:
@@ -150,7 +172,7 @@ class Pattern(ActionSpace):
 
 class _Wrapper(ActionSpace):
     def __init__(self, settings: Settings, inner: ActionSpace) -> None:
-        super().__init__(settings)
+        super().__init__(settings, inner.level)
         self.inner = inner
         self.instructions = inner.instructions
 
@@ -162,11 +184,10 @@ class _Wrapper(ActionSpace):
 
 
 class ToolCalls(_Wrapper):
-    hint = "Call one of the tools."
-
     def __init__(self, settings: Settings, inner: ActionSpace) -> None:
         super().__init__(settings, inner)
-        self.tools = tools.declare(inner.tool_descriptions)
+        self.tools = tools.declare(inner.tool_descriptions())
+        self.hint = "Call one of the tools."
 
     def reply_format(self) -> str:
         return "Each action is a tool. Call exactly one in each reply."
@@ -183,10 +204,9 @@ class ToolCalls(_Wrapper):
 class UserParser(_Wrapper):
     """A parser only reads. To write for it, we try `example_actions` and our own words, and keep what it reads back."""
 
-    hint = ""
-
     def __init__(self, settings: Settings, inner: ActionSpace) -> None:
         super().__init__(settings, inner)
+        self.hint = ""
         # Nobody who writes a parser for `LFF` wants the default to cut it to `L`. The legal skills change with each.
         if self.max_actions == 1 and not isinstance(inner, Skills):
             self.max_actions = MAX_ACTIONS
@@ -258,12 +278,12 @@ class UserParser(_Wrapper):
         return list(commands)
 
 
-def action_space(settings: Settings) -> ActionSpace:
-    space = ActionSpace(settings)
+def action_space(settings: Settings, level: LevelRules = USUAL_RULES) -> ActionSpace:
+    space = ActionSpace(settings, level)
     if settings.env.actions == "skills":
-        space = Skills(settings)
+        space = Skills(settings, level)
     elif settings.prompt.action_pattern:
-        space = Pattern(settings, settings.prompt.action_pattern)
+        space = Pattern(settings, level, settings.prompt.action_pattern)
     if settings.prompt.format == "tool":
         return ToolCalls(settings, space)
     if settings.prompt.parser:

@@ -108,6 +108,7 @@ class _Dialogue:
         self._env = env
         self._policy = policy
         self._rules = rules
+        self._format = rules.prompt_format
         self._context = Context(rules.prompt_format)
         self._replies = 0
 
@@ -118,6 +119,8 @@ class _Dialogue:
         rules = self._rules
         episode.mission = first.mission
         episode.layout = first.layout_hash
+        episode.level_rules = first.level_rules
+        self._format = rules.prompt_format.for_level(first.level_rules)
         self._context.begin(episode)
         episode.stop_reason, last_seen = await self._take_turns(episode, first)
         await self._env.confirm()
@@ -140,8 +143,8 @@ class _Dialogue:
             text = f"{notice}\n{view}".strip()
             reply = await self._ask(text, before, task)
             self._context.add_reply(reply)
-            commands = rules.prompt_format.parse(reply, before.legal_actions, task)
-            to_play, next_notice = _decide(commands, reply, rules)
+            commands = self._format.parse(reply, before.legal_actions, task)
+            to_play, next_notice = _decide(commands, reply, self._format, rules.limits)
             moves, seen = await _make_moves(to_play, before, self._env)
             turn = Turn(text, reply, bool(commands), moves, before.state_hash, notice, before.picture, info=before.info)
             episode.turns.append(turn)
@@ -149,7 +152,7 @@ class _Dialogue:
             view = rules.prompt_format.describe(seen, task)
             episode.final_observation = view
             if seen.done:
-                if seen.reward > rules.limits.success_above:
+                if _is_success(seen, rules.limits.success_above):
                     return StopReason.SUCCESS, seen
                 return StopReason.STEP_LIMIT if seen.truncated else StopReason.FAILURE, seen
         return StopReason.TURN_LIMIT, seen
@@ -175,18 +178,28 @@ class _Dialogue:
             task,
             self._replies,
             rewrite_budget,
-            choices=() if rewrite_budget else self._rules.prompt_format.choices(seen.legal_actions),
+            choices=() if rewrite_budget else self._format.choices(seen.legal_actions),
             text=conversation.last_text,
             pictures=tuple(picture for _, picture in conversation.pictures),
+            level_rules=self._format.level,
+            tools=self._format.tools,
         )
         self._replies += 1
         return await self._policy.reply(prompt)
 
 
-def _decide(commands: list[str], reply: Reply, rules: Rules) -> tuple[list[str], str]:
+def _is_success(last: Observation, success_above: float) -> bool:
+    """A level may pay for a loss, or charge for a win. So the reward decides only where the server does not."""
+    if last.goal_reached is None:
+        return last.reward > success_above
+    return last.goal_reached and (success_above == 0 or last.reward > success_above)
+
+
+def _decide(
+    commands: list[str], reply: Reply, prompt_format: PromptFormat, limits: EpisodeSettings
+) -> tuple[list[str], str]:
     """Return the commands to play, and what to tell the model where they are not what it asked for."""
-    prompt_format = rules.prompt_format
-    if not commands and rules.limits.on_unreadable == "forward":
+    if not commands and limits.on_unreadable == "forward":
         return [FORWARD], prompt_format.invalid_action_notice(reply, FORWARD)
     if not commands:
         return [], prompt_format.invalid_action_notice(reply, None)
@@ -202,7 +215,7 @@ async def _make_moves(commands: list[str], seen: Observation, env: Environment) 
         before = _state_of(seen)
         seen = await env.step(command)
         unchanged = _state_of(seen) == before
-        moves.append(Move(command, seen.reward, wasted=unchanged and seen.reward <= 0, steps=seen.steps))
+        moves.append(Move(command, seen.reward, wasted=unchanged and not _is_success(seen, 0), steps=seen.steps))
         if seen.done:
             break
     return tuple(moves), seen

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 from minigrid_agentloop.config.hooks import Hook
 from minigrid_agentloop.config.settings import MemorySettings, Settings
 from minigrid_agentloop.episode.action_spaces import action_space
+from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.chat import ChatCodec
 from minigrid_agentloop.episode.tools import only_call
-from minigrid_agentloop.episode.types import Call, Episode, Observation, Reply, Task
+from minigrid_agentloop.episode.types import USUAL_RULES, Call, Episode, LevelRules, Observation, Reply, Task
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import read_user_text
 
 MAX_INSTRUCTION_BYTES = 64 * 1024
 CHARACTERS_PER_TOKEN = 3  # the estimate where there is no tokenizer
+_PLACEHOLDERS = ("actions", "rules", "reply_format")
+_MOST_LEVELS_KEPT = 256
 
 
 class PromptFormat:
@@ -25,15 +29,27 @@ class PromptFormat:
     def __init__(self, settings: Settings, tokenizer: Any = None, end_ids: Sequence[int] = ()) -> None:
         self.settings = settings.prompt
         self.context = settings.context
-        self.actions = action_space(settings)
-        self.instructions = load_instructions(settings).replace("{reply_format}", self.actions.reply_format()).strip()
-        self.tools = self.actions.tools
-        options = {"enable_thinking": self.settings.thinking, **self.settings.template_kwargs}
-        if self.tools:
-            options["tools"] = self.tools
-        self.codec: ChatCodec | None = None
-        if tokenizer is not None:
-            self.codec = ChatCodec(tokenizer, options, end_ids, settings.env.has_pictures)
+        self._all_settings = settings
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self._template = load_instructions(settings)
+        self._by_level = {USUAL_RULES: self}
+        self._word_for(USUAL_RULES)
+        self.codec = self._make_codec()
+
+    def for_level(self, level: LevelRules) -> "PromptFormat":
+        """The format that tells this level's rules and offers its moves. Levels with like rules share their words."""
+        if not self.settings.level_rules:
+            return self
+        worded = self._by_level.get(level)
+        if worded is None:
+            worded = copy(self)
+            worded._word_for(level)
+            if worded.tools != self.tools:  # the chat template writes them out
+                worded.codec = worded._make_codec()
+            if len(self._by_level) < _MOST_LEVELS_KEPT:
+                self._by_level[level] = worded
+        return worded
 
     def require_codec(self) -> ChatCodec:
         if self.codec is None:
@@ -57,7 +73,11 @@ class PromptFormat:
         return text
 
     def parse(self, reply: Reply, legal_actions: Sequence[str] = (), task: Task | None = None) -> list[str]:
-        return self.actions.read(reply, legal_actions, task)
+        """An empty list is an invalid action, as is a move that the level lacks."""
+        commands = self.actions.read(reply, legal_actions, task)
+        if any(command in COMMANDS and command not in self.level.commands for command in commands):
+            return []
+        return commands
 
     def choices(self, legal_actions: tuple[str, ...]) -> tuple[str, ...]:
         """The replies to which sampling is limited, if it is."""
@@ -73,6 +93,26 @@ class PromptFormat:
 
     def surplus_notice(self) -> str:
         return f"Only your first {self.actions.max_actions} actions were taken."
+
+    def _word_for(self, level: LevelRules) -> None:
+        self.level = level
+        self.actions = action_space(self._all_settings, level)
+        self.tools = self.actions.tools
+        text = self._template.replace("{actions}", self.actions.listing())
+        text = text.replace("{reply_format}", self.actions.reply_format())
+        if level.text:  # last, since a server's words are no template
+            text = text.replace("{rules}", f"This level's rules: {level.text}")
+        else:
+            text = re.sub(r"\{rules\}\s*", "", text)
+        self.instructions = text.strip()
+
+    def _make_codec(self) -> ChatCodec | None:
+        if self._tokenizer is None:
+            return None
+        options = {"enable_thinking": self.settings.thinking, **self.settings.template_kwargs}
+        if self.tools:
+            options["tools"] = self.tools
+        return ChatCodec(self._tokenizer, options, self._end_ids, self._all_settings.env.has_pictures)
 
     @cached_property
     def _observation_hook(self) -> Hook | None:
@@ -124,8 +164,8 @@ def load_instructions(settings: Settings) -> str:
 
 def unfilled_placeholders(settings: Settings) -> Iterator[str]:
     """Yield a warning for each word in braces that looks as if it were meant to be filled in."""
-    for name in sorted(set(re.findall(r"\{ ?([A-Za-z_]+) ?\}", load_instructions(settings))) - {"reply_format"}):
+    for name in sorted(set(re.findall(r"\{ ?([A-Za-z_]+) ?\}", load_instructions(settings))) - {*_PLACEHOLDERS}):
         yield (
-            f"Warning: {{{name}}} in the instructions reaches the model as it is written. Only {{reply_format}} is "
-            "filled in. The mission and the view come in the first user message."
+            f"Warning: {{{name}}} in the instructions reaches the model as it is written. Only {{actions}}, {{rules}} "
+            "and {reply_format} are filled in. The mission and the view come in the first user message."
         )

@@ -17,4 +17,6 @@ class RandomPolicy:
 
     async def reply(self, prompt: Prompt) -> Reply:
         chance = random.Random(prompt_seed(self._seed, prompt))
-        return Reply(self._actions.write_random(chance, prompt.observation.legal_actions, self._commands))
+        level = prompt.level_rules
+        moves = [each for each in level.commands if each in self._commands or level.explains(each)]
+        return Reply(self._actions.write_random(chance, prompt.observation.legal_actions, moves))
