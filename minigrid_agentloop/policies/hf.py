@@ -42,7 +42,7 @@ class HfPolicy:
     async def reply(self, prompt: Prompt) -> Reply:
         if prompt.choices:
             return await choose(prompt, self._format, partial(self._draw, prompt))
-        budget = prompt.rewrite_budget or self._settings.prompt.reply_budget
+        budget = prompt.rewrite_budget or self._format.settings.reply_budget
         done = await self._generate(prompt, prompt.token_ids, max_tokens=budget)
         return await read_reply(self._format, done.token_ids, done.logprobs)
 

@@ -76,7 +76,7 @@ class VllmPolicy:
     async def reply(self, prompt: Prompt) -> Reply:
         if prompt.choices:
             return await choose(prompt, self._format, partial(self._draw, prompt))
-        budget = prompt.rewrite_budget or self._settings.prompt.reply_budget
+        budget = prompt.rewrite_budget or self._format.settings.reply_budget
         # The sampled token's log-prob shows a model whose output is not finite.
         output = await self._generate(prompt, prompt.token_ids, max_tokens=budget, logprobs=0)
         logprobs = [table[token].logprob for token, table in zip(output.token_ids, output.logprobs, strict=True)]
