@@ -59,7 +59,7 @@ class Expert:
         if clause is None:
             return
         seen.untouchable = clause.untouchable
-        seen.looks_behind = clause.is_behind
+        seen.whereabouts = clause.whereabouts
         advice = Teacher(seen, *seen.within_reach()).advise(clause)
         if advice:
             skill, self._reason = advice

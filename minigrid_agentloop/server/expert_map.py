@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import sqrt
 
 from minigrid.core.world_object import WorldObj
 from minigrid.envs import DynamicObstaclesEnv
 from minigrid.minigrid_env import MiniGridEnv
 
-from minigrid_agentloop.server.skills.seen_map import CLEARING, Cell, Pose, Route, SeenMap, Tolls, neighbours
-from minigrid_agentloop.server.view import HEADINGS, View, _spread
+from minigrid_agentloop.server.skills.missions import Whereabouts
+from minigrid_agentloop.server.skills.seen_map import CLEARING, WALKING, Cell, Pose, Route, SeenMap, Tolls, ahead_of, neighbours
+from minigrid_agentloop.server.view import HEADINGS, TERRAIN, View, _spread
 
 _MARGIN = 32  # keeps a bit's place above 0 for cells beyond the grid's edge
-P = dict(power=0.3, enough=49, k=2, reach=8, toll=0)
+_OVERHEAD = 3  # moves that are added to each view's cost, so that one turn for a glimpse is not always the best buy
+_WALL_RUN = 7  # the cells for which a wall is expected to run on
 
 
 class ExpertMap(SeenMap):
@@ -21,9 +24,10 @@ class ExpertMap(SeenMap):
     def __init__(self, env: MiniGridEnv, view: View) -> None:
         self.things_move = isinstance(env, DynamicObstaclesEnv)
         self.untouchable: Sequence[WorldObj] = ()
-        self.looks_behind = False
+        self.whereabouts: Whereabouts = "anywhere"
         self._view_size = env.agent_view_size
         self._visited: set[Pose] = set()
+        self._trodden: set[Cell] = set()
         super().__init__(env, view)
 
     def update(self, env: MiniGridEnv, view: View) -> None:
@@ -31,6 +35,7 @@ class ExpertMap(SeenMap):
             self.cells.update({cell: None for cell, thing in self.cells.items() if thing and thing.can_pickup()})
         super().update(env, view)
         self._visited.add(self.pose)
+        self._trodden.add(self.pose[:2])
 
     def within_reach(self) -> tuple[list[WorldObj], bool]:
         """The things to which a way is known, the nearest first, and whether one to an unseen cell is."""
@@ -52,20 +57,48 @@ class ExpertMap(SeenMap):
         return things, can_explore
 
     def route_to_unseen(self) -> Route | None:
-        """To the pose that should show the most for its cost."""
+        route = self._route_across() if self.whereabouts == "beyond a gap" else None
+        return route or self._route_to_the_best_view() or super().route_to_unseen()
+
+    def _route_across(self) -> Route | None:
+        """Through the nearest new gap, or else straight on. A student with no memory cannot copy a look round."""
+        gaps = {cell for cell in self.cells if cell not in self._trodden and self._is_a_gap(cell)}
+        route = self.route_to(lambda pose: pose[:2] in gaps, WALKING) if gaps else None
+        ahead = ahead_of(self.pose)
+        if route is None and self.is_free(ahead) and ahead not in self._trodden:
+            return ((*ahead, self.pose[2]),)
+        return route
+
+    def _is_a_gap(self, cell: Cell) -> bool:
+        """Whether it is a free cell at which a line of wall or lava breaks off."""
+        if not self.is_free(cell):
+            return False
+        x, y = cell
+        for dx, dy in HEADINGS:
+            if self._is_terrain((x + dx, y + dy)) and self._is_terrain((x + 2 * dx, y + 2 * dy)):
+                opposite = x - dx, y - dy
+                if opposite not in self.cells or self._is_terrain(opposite):
+                    return True
+        return False
+
+    def _is_terrain(self, cell: Cell) -> bool:
+        thing = self.cells.get(cell)
+        return thing is not None and thing.type in TERRAIN
+
+    def _route_to_the_best_view(self) -> Route | None:
+        """To the pose that should show the most for its cost. The root favours finishing a room's last cells."""
         sight = _Sight(self, self._view_size)
         best = None
         best_worth = 0.0
-        most = min(P["enough"], self._view_size**2) ** P["power"]
         for pose, route, cost in self.reachable(CLEARING):
-            if best_worth * (cost + P["k"]) >= most:
-                break
+            if best_worth * (cost + _OVERHEAD) >= self._view_size:
+                break  # not even a wholly new view would be worth more
             if pose not in self._visited:
-                worth = min(P["enough"], sight.count_unseen(pose)) ** P["power"] / (cost + P["k"])
+                worth = sqrt(sight.count_unseen(pose)) / (cost + _OVERHEAD)
                 if worth > best_worth:
                     best = route
                     best_worth = worth
-        return best or super().route_to_unseen()
+        return best
 
     def _cost_to_enter(self, cell: Cell, tolls: Tolls) -> int:
         cost = super()._cost_to_enter(cell, tolls)
@@ -87,7 +120,7 @@ class _Sight:
         for x, y in walls:
             for dx, dy in HEADINGS:
                 if (x + dx, y + dy) not in seen.cells and (x - dx, y - dy) in walls:
-                    for distance in range(1, P["reach"]):
+                    for distance in range(1, _WALL_RUN + 1):
                         cell = x + distance * dx, y + distance * dy
                         if cell in seen.cells:
                             break
@@ -99,7 +132,7 @@ class _Sight:
 
     def count_unseen(self, pose: Pose) -> int:
         x, y, direction = pose
-        if self._seen.looks_behind and direction != (self._seen.start[2] + 2) % 4:
+        if self._seen.whereabouts == "behind the start" and direction != (self._seen.start[2] + 2) % 4:
             return 0
         size = self._size
         axis = direction % 2

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from minigrid.core.world_object import WorldObj
 from minigrid.envs.babyai.core.verifier import (
@@ -21,6 +21,7 @@ from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.server.skills.controller import Skill
 from minigrid_agentloop.server.skills.seen_map import SeenMap, is_locked, is_shut
 
+Whereabouts = Literal["anywhere", "behind the start", "beyond a gap"]
 _VERBS = {GoToInstr: "go to", PickupInstr: "pick up", OpenInstr: "open"}
 
 
@@ -31,7 +32,7 @@ class Clause:
     loads: Sequence[WorldObj] = ()  # for `put next to`, what may be put
     leads: Sequence[Skill] = ()  # what to do, in place of exploring, while no target is within reach
     untouchable: Sequence[WorldObj] = ()  # what must not be opened or moved on the way
-    is_behind: bool = False  # whether what is sought lies behind the start
+    whereabouts: Whereabouts = "anywhere"  # of what is sought
 
 
 class Mission(Protocol):
@@ -100,6 +101,10 @@ def _reach_the_goal(seen: SeenMap) -> Clause:
     return Clause("go to", _called(seen, "goal"), leads=_doors_to_try(seen))
 
 
+def _cross(seen: SeenMap) -> Clause:
+    return Clause("go to", _called(seen, "goal"), whereabouts="beyond a gap")
+
+
 def _use_the_key(seen: SeenMap, key_room: str = "") -> Clause:
     """The key is taken on sight. Where the mission names its room, the other rooms stay shut."""
     doors = _called(seen, "door")
@@ -143,7 +148,7 @@ def _match_the_cue(seen: SeenMap) -> Clause:
     """The cue is in the first room, and the two things to choose from lie beyond the start."""
     cues = [thing for thing, cell in seen.first_places.items() if not seen.is_beyond_start(cell)]
     if not cues:
-        return Clause("go to", [], untouchable=list(seen.names), is_behind=True)
+        return Clause("go to", [], untouchable=list(seen.names), whereabouts="behind the start")
     matches = [thing for thing in _called(seen, cues[0].type) if thing not in cues]
     return Clause("go to", matches, untouchable=list(seen.names))
 
@@ -161,6 +166,7 @@ def _doors_to_try(seen: SeenMap) -> list[Skill]:
 _READINGS: dict[str, Callable[..., Clause]] = {
     r"get the \w+ key from the (\w+) room, unlock the \w+ door and go to the goal": _use_the_key,
     r"use the key to open the door and then get to the goal": _use_the_key,
+    r"(?:avoid the lava|find the opening) and get to the green goal square": _cross,
     r"(?:.* )?(?:get to|go to|reach) the (?:green )?goal(?: square)?": _reach_the_goal,
     r"pick up the (\w+ \w+)": _pick_up,
     r"(?:go |you must )?(?:get|fetch) a (\w+ \w+)": _fetch,
