@@ -1,6 +1,5 @@
 """Filling a set of demonstrations, by play on training seeds or from a log."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.demos import DemoFilter, DemoSet
 from minigrid_agentloop.data.logs import read_log
-from minigrid_agentloop.data.splits import count_seen, hashes_of, overlap_warning, split_level
+from minigrid_agentloop.data.splits import choose_starts
 from minigrid_agentloop.data.workers import Draw, episodes_at_once, work_through
 from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.types import Episode, Policy, Task
@@ -16,16 +15,11 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.bot import ADVICE, LOST, BotPolicy, BotTeacher
 
 
-async def training_tasks(server: EnvServer, settings: Settings, say: Callable[[str], None]) -> list[Task]:
+async def training_tasks(server: EnvServer, settings: Settings, _: object) -> list[Task]:
     tasks = []
-    wanted = settings.demos
     for level in settings.levels:
-        count = wanted.episodes_of.get(level, wanted.episodes)
-        train, held_out = await split_level(server, level, count, settings.rows.val, missions=settings.missions)
-        seen = count_seen(held_out, hashes_of(train))
-        if seen:
-            say(overlap_warning(level, seen, len(held_out)))
-        tasks += [start.task for start in train]
+        count = settings.demos.episodes_of.get(level, settings.demos.episodes)
+        tasks += [start.task for start in await choose_starts(server, level, "train", count, settings.missions)]
     return tasks
 
 

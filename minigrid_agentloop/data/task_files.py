@@ -15,7 +15,8 @@ from pyarrow.json import read_json
 
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.data.splits import Start, choose_starts, find_starts, hashes_of, split_level
+from minigrid_agentloop.data.levels import logged_level_name
+from minigrid_agentloop.data.splits import Start, TaskPool, find_starts, first_start, hashes_of
 from minigrid_agentloop.episode.types import Task
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import replacing
@@ -37,11 +38,14 @@ async def prepare_tasks(
     say: Callable[[str], None],
     trained_on: Mapping[str, set[str]],
 ) -> None:
-    """Write the files of each level that are missing, damaged, or made from other settings or by another server."""
+    """Write the files of each level that are missing, damaged, or made from other settings or by another server.
+
+    `trained_on` is what the starting model has seen. Files from a release that split otherwise are kept.
+    """
     rows = settings.rows
     missions = settings.missions
     for level in settings.all_levels:
-        (first,) = await choose_starts(server, level, "val", 1)
+        first = await first_start(server, level)
         seen = trained_on.get(level, set())
         source = {"format_version": FORMAT_VERSION, "level": level, "first_layout": first.state}
         source |= rows.model_dump() | {"avoided": zlib.crc32(" ".join(sorted(seen)).encode())}
@@ -53,12 +57,16 @@ async def prepare_tasks(
             path = task_file(out_dir, level, split)
             if _was_edited(path, split):
                 say(f"{path} was edited, and is used as it is. Delete it to have it made anew.")
-            elif _about(path).get("source") == source:
-                continue
-            elif split == "train":
-                _write(path, (await split_level(server, level, rows.train, rows.val, seen, missions))[0], source)
-            else:
-                _write(path, await choose_starts(server, level, split, rows.val, seen, missions), source)
+            elif _about(path).get("source") != source:
+                pool = TaskPool(server, level, split, missions)
+                is_split = await pool.can_be_split()
+                avoid = [set().union(*trained_on.values())] if is_split and split == "val" else []
+                _write(path, await pool.take(getattr(rows, split), is_split, avoid), source, is_split)
+
+
+def is_marked_unsplit(out_dir: Path, level: str) -> bool:
+    """Whether a run's validation tasks are of a level that could not be split."""
+    return _about(task_file(out_dir, level, "val")).get("is_split") is False
 
 
 def is_our_task(row: Mapping[str, Any]) -> bool:
@@ -76,7 +84,7 @@ def read_tasks(path: str | Path) -> tuple[list[Start], Counter[str]]:
         for row in _read_rows(Path(path).expanduser()):
             if is_our_task(row):
                 info = row["extra_info"]
-                task = Task(info["level"], info["seed"], info["split"])
+                task = Task(logged_level_name(info["level"]), int(info["seed"]), info["split"])
                 starts.append(Start(task, info.get("layout") or None, info.get("layout_hash") or None))
             elif row.get("agent_name") or row.get("reward_model"):
                 others[row["data_source"]] += 1
@@ -144,7 +152,7 @@ def _about(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _write(path: Path, starts: list[Start], source: dict[str, Any]) -> None:
+def _write(path: Path, starts: list[Start], source: dict[str, Any], is_split: bool) -> None:
     frame = pd.DataFrame(
         {
             "data_source": start.task.level,  # names the validation metrics
@@ -163,7 +171,7 @@ def _write(path: Path, starts: list[Start], source: dict[str, Any]) -> None:
         }
         for index, start in enumerate(starts)
     )
-    about = json.dumps({"source": source, "digest": _digest(starts)})
+    about = json.dumps({"source": source, "digest": _digest(starts), "is_split": is_split})
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata({_ABOUT: about})
     with replacing(path) as scratch:
         pq.write_table(table, scratch)

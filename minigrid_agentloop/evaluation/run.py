@@ -16,18 +16,19 @@ from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.logs import read_log
 from minigrid_agentloop.data.notebooks import Texts, copy_for
-from minigrid_agentloop.data.splits import choose_starts, count_seen, knows_layouts, overlap_warning
+from minigrid_agentloop.data.splits import first_start
 from minigrid_agentloop.data.workers import Draw, episodes_at_once, work_through
 from minigrid_agentloop.episode.notebook import fit
 from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.record import to_record
 from minigrid_agentloop.episode.types import Episode, Policy, Prompt, Reply, Task
 from minigrid_agentloop.errors import ConfigError, RunError
+from minigrid_agentloop.evaluation.held_out import HeldOut, held_out_tasks
 from minigrid_agentloop.evaluation.setup import Player, notebooks_for
 from minigrid_agentloop.evaluation.summary import Score, summarise
 from minigrid_agentloop.files import append_jsonl, rewriting_jsonl, write_text
 from minigrid_agentloop.policies.bot import ADVICE, BotPolicy
-from minigrid_agentloop.storage.run_folder import EPISODES, SUMMARY, check_same_run, claim, describe_settings
+from minigrid_agentloop.storage.run_folder import EPISODES, SUMMARY, check_same_run, claim, describe_settings, read_run
 
 Play = tuple[Task, int]  # a task, and which of its samples
 
@@ -47,10 +48,16 @@ async def evaluate_player(
         name += ", pictures blanked"
     described = describe_settings("eval", settings, out_dir) | {"player": player.describe() | {"name": name}}
     described["notebooks"] = [notebooks[each] for each in sorted(notebooks)]
+    stored = read_run(out_dir)
+    described["split_by_hash"] = not stored or stored.get("split_by_hash", False)  # an older one keeps its tasks
     check_same_run(out_dir, described)
     async with EnvServer(url, settings.env) as server:
         await server.wake(on_wait=lambda cause: say(f"Waiting for {server.address}: {cause}"))
-        tasks, seen_layouts = await _choose_tasks(server, settings, player, say)
+        await _check_server(server, settings, say)
+        held_out = {}
+        for level in settings.levels:
+            held_out[level] = await held_out_tasks(server, settings, player, level, described["split_by_hash"])
+        tasks = [start.task for each in held_out.values() for start in each.starts]
         with claim(out_dir, described):
             evaluation = Evaluation(server, settings, out_dir, notebooks)
             missing = len(evaluation.missing(tasks))
@@ -58,13 +65,10 @@ async def evaluate_player(
             if missing:
                 async with opened as (policy, rules):
                     await evaluation.play(tasks, policy, rules)
-            return evaluation.scores(tasks), evaluation.write_summary(tasks, seen_layouts)
+            return evaluation.scores(tasks), evaluation.write_summary(tasks, held_out)
 
 
-async def _choose_tasks(
-    server: EnvServer, settings: Settings, player: Player, say: Callable[[str], None]
-) -> tuple[list[Task], dict[str, int | None]]:
-    """Check the server, and choose each level's held-out tasks. Also count those whose layout was trained on."""
+async def _check_server(server: EnvServer, settings: Settings, say: Callable[[str], None]) -> None:
     findings = [await probe.check_levels(server, settings.levels)]
     findings.append(await probe.check_seeds(server, settings.levels[0], settings.prompt.example_commands))
     for finding in findings:
@@ -72,19 +76,6 @@ async def _choose_tasks(
             say(f"W{finding[1:]}.")
     await probe.check_variants(server, settings.attempts)
     await check_bot(server, settings)
-    tasks = []
-    trained_on = player.trained_layouts()
-    seen_layouts: dict[str, int | None] = {}
-    for level in settings.levels:
-        hashes = trained_on.get(level, set())
-        count = settings.eval.episodes or settings.rows.val
-        starts = await choose_starts(server, level, settings.eval.split, count, hashes, settings.missions)
-        seen = count_seen(starts, hashes)
-        if seen:
-            say(overlap_warning(level, seen, len(starts)))
-        seen_layouts[level] = seen if starts[0].layout and knows_layouts(hashes) else None
-        tasks += [start.task for start in starts]
-    return tasks, seen_layouts
 
 
 async def check_bot(server: EnvServer, settings: Settings) -> None:
@@ -93,7 +84,7 @@ async def check_bot(server: EnvServer, settings: Settings) -> None:
     if ADVICE not in (await server.wake()).offers:
         raise ConfigError("This server has no bot. Unset minigrid.env.url to use the bundled one.")
     for level in settings.levels:
-        (start,) = await choose_starts(server, level, "val", 1)
+        start = await first_start(server, level)
         with server.environment(ADVICE) as env:
             try:
                 await env.reset(start.task)
@@ -148,8 +139,11 @@ class Evaluation:
     def scores(self, tasks: list[Task]) -> list[Score]:
         return [self._scores[each] for each in self._plays(tasks)]
 
-    def write_summary(self, tasks: list[Task], seen_layouts: dict[str, int | None]) -> dict[str, Any]:
+    def write_summary(self, tasks: list[Task], held_out: dict[str, HeldOut]) -> dict[str, Any]:
+        seen_layouts = {level: each.seen for level, each in held_out.items()}
         summary = summarise(self.scores(tasks), self.settings.attempts.count, seen_layouts)
+        for level, each in held_out.items():
+            summary["levels"][level] |= {"is_split": each.is_split, "layouts": each.layouts}
         write_text(self.out_dir / SUMMARY, json.dumps(summary, indent=2) + "\n")
         return summary
 

@@ -6,11 +6,18 @@ from pathlib import Path
 
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.compose import Config
-from minigrid_agentloop.data.splits import count_seen, hashes_of, overlap_warning
-from minigrid_agentloop.data.task_files import SPLITS, prepare_tasks, read_tasks, starts_by_level, task_file
+from minigrid_agentloop.data.splits import Start, hashes_of
+from minigrid_agentloop.data.task_files import (
+    SPLITS,
+    is_marked_unsplit,
+    prepare_tasks,
+    read_tasks,
+    starts_by_level,
+    task_file,
+)
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.launcher.console import say
-from minigrid_agentloop.storage.trained import inherited_layouts, join_layouts
+from minigrid_agentloop.storage.trained import inherited_layouts
 
 
 def files_of(config: Config, split: str) -> list[Path]:
@@ -52,7 +59,7 @@ def _users_files(config: Config, split: str) -> list[Path]:
 
 
 async def provide_tasks(config: Config, url: str) -> tuple[dict[str, set[str]], list[str]]:
-    """Return the hashes of what will be trained on, by level, and a warning for each level where that was held out."""
+    """Return the hashes of what will be trained on, by level, and what has to be said beside the held-out scores."""
     inherited = inherited_layouts(config.get("actor_rollout_ref.model"))
     missions = config.settings.missions
     async with EnvServer(url, config.settings.env) as server:
@@ -67,12 +74,21 @@ async def provide_tasks(config: Config, url: str) -> tuple[dict[str, set[str]], 
                 "Make the file with `prepare` and this minigrid.missions.held_out."
             )
     trained_on = {level: hashes_of(starts) for level, starts in training.items()}
-    everything = join_layouts(trained_on, inherited)
-    warnings = []
+    trained_hashes = set().union(*trained_on.values(), *inherited.values())
+    trained_seeds = {(start.task.level, start.task.seed) for start in chain(*training.values())}  # need no hashes
+    caveats = []
     for level, starts in held_out.items():
-        seen = count_seen(starts, everything.get(level, set()))
-        if not starts[0].hashes:
-            warnings.append(f"Warning: the server gives no hashes for {level}, so held-out seeds may be old layouts.")
-        elif seen:
-            warnings.append(overlap_warning(level, seen, len(starts)))
-    return trained_on, warnings
+        seen = sum(bool(start.hashes & trained_hashes) or (level, start.task.seed) in trained_seeds for start in starts)
+        if said := _caveat(level, starts, not is_marked_unsplit(config.out_dir, level), seen):
+            caveats.append(said)
+    return trained_on, caveats
+
+
+def _caveat(level: str, held_out: Sequence[Start], is_split: bool, seen: int) -> str | None:
+    """What has to be said beside a score on these tasks, of which `seen` were trained on."""
+    trained = f"{seen} of {level}'s {len(held_out)} held-out tasks have the mission and grid of a training task."
+    if is_split:
+        return trained if seen else None
+    cause = "it has too few layouts" if held_out[0].layout else "the server gives no layout_hash"
+    label = f"{level} is not split, because {cause}: only its held-out seeds are new."
+    return f"{label} {trained}" if seen else label

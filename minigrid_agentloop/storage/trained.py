@@ -116,6 +116,17 @@ def join_layouts(*sources: dict[str, set[str]]) -> dict[str, set[str]]:
     return joined
 
 
-def write_layouts(folder: Path, layouts: dict[str, set[str]]) -> None:
-    levels = {level: sorted(each) for level, each in layouts.items()}
-    write_text(folder / LAYOUTS, json.dumps({"format_version": 1, "levels": levels}))
+def predates_hash_split(folder: str | Path) -> bool:
+    """Whether the weights in `folder` were trained under a release that did not yet split the layouts by hash."""
+    path = Path(folder) / LAYOUTS
+    if path.exists():
+        return not json.loads(path.read_text()).get("split_by_hash")
+    return any(Path(folder).glob("checkpoints/global_step_*/actor"))  # the first release's runs have no such file
+
+
+def write_layouts(folder: Path, layouts: dict[str, set[str]], run: Path | None = None) -> None:
+    """`run` is the folder in which the weights were trained, if that is another."""
+    stored = {"format_version": 1, "levels": {level: sorted(each) for level, each in layouts.items()}}
+    if not predates_hash_split(run or folder):
+        stored["split_by_hash"] = True
+    write_text(folder / LAYOUTS, json.dumps(stored))

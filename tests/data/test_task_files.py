@@ -6,14 +6,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from minigrid_agentloop.client.remote import EnvServer
-from minigrid_agentloop.config.settings import MAX_TASKS
 from minigrid_agentloop.data import splits
 from minigrid_agentloop.data.task_files import SPLITS, task_file
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.launcher.tasks import provide_tasks
-from minigrid_agentloop.server.levels import start_level
 from tests.support.playing import make_settings
 from tests.support.servers import ROOT
+from tests.support.tasks import first_seeds
 
 
 def seeds(folder, level, split):
@@ -40,14 +39,9 @@ def test_the_script_writes_a_file_for_each_level_and_split(tmp_path):
     script = ROOT / "data_prep/prepare_minigrid.py"
     subprocess.run([sys.executable, script, *arguments, f"minigrid.out_dir={tmp_path}"], check=True)
     for level in ("GoToLocal", "PickupLoc"):
-        assert seeds(tmp_path, level, "train") == list(range(9))
-        assert seeds(tmp_path, level, "val") == [10**9, 10**9 + 1, 10**9 + 2]
+        assert seeds(tmp_path, level, "train") == first_seeds(level, "train", 9)
+        assert seeds(tmp_path, level, "val") == first_seeds(level, "val", 3)
         assert set(pd.read_parquet(task_file(tmp_path, level, "val"))["data_source"]) == {level}
-
-
-def test_the_seed_ranges_cannot_meet():
-    span = 2 * MAX_TASKS * splits.SEEDS_FOR_EACH_TASK
-    assert splits.FIRST_SEED["train"] + span <= splits.FIRST_SEED["val"] < 2**31 - span
 
 
 async def test_tasks_are_deterministic_and_only_stale_ones_are_rewritten(server_url, tmp_path):
@@ -65,44 +59,20 @@ async def test_tasks_are_deterministic_and_only_stale_ones_are_rewritten(server_
     assert len(pd.read_parquet(train)) == 5
 
 
-def layouts(level, chosen, with_pose=False):
-    envs = [start_level(level, seed) for seed in chosen]
-    return [(e.mission, e.grid.encode().tobytes(), with_pose and (*e.agent_pos, e.agent_dir)) for e in envs]
-
-
-async def test_no_held_out_mission_and_grid_is_trained_on(server_url, tmp_path):
-    assert await prepare(server_url, tmp_path, "GoToObj", 100, 60) == []
-    train, val = (layouts("GoToObj", seeds(tmp_path, "GoToObj", split)) for split in SPLITS)
-    assert set(layouts("GoToObj", range(100))) & set(val)
-    assert len(train) == 100 and not set(train) & set(val)
-
-
-async def test_a_level_with_few_layouts_keeps_its_starts_apart_and_reports_the_overlap(server_url, tmp_path):
-    for _ in range(2):
-        (warning,) = await prepare(server_url, tmp_path, "GoToObjS4", 40, 300)
-    chosen = [seeds(tmp_path, "GoToObjS4", split) for split in SPLITS]
-    train, val = (layouts("GoToObjS4", each) for each in chosen)
-    assert f"{sum(layout in train for layout in val)} of GoToObjS4's 300 held-out tasks" in warning
-    train, val = (layouts("GoToObjS4", each, with_pose=True) for each in chosen)
-    assert not set(train) & set(val)
-
-
-async def test_a_level_with_one_start_uses_its_seeds_as_they_come(server_url, tmp_path):
-    (warning,) = await prepare(server_url, tmp_path, "Empty-5x5", 8, 2)
-    assert "2 of Empty-5x5's 2" in warning and seeds(tmp_path, "Empty-5x5", "train") == list(range(8))
-
-
 @pytest.mark.parametrize("tool", ["pandas", "pyarrow"])
 async def test_an_edited_file_is_used_and_never_written_over(server_url, tmp_path, capsys, tool):
     await prepare(server_url, tmp_path, "GoToLocal", 6, 2)
     path = task_file(tmp_path, "GoToLocal", "train")
     pd.read_parquet(path)[::2].to_parquet(path) if tool == "pandas" else pq.write_table(pq.read_table(path)[::2], path)
     await prepare(server_url, tmp_path, "GoToLocal", 6, 3)
-    assert seeds(tmp_path, "GoToLocal", "train") == [0, 2, 4] and "was edited" in capsys.readouterr().out
+    assert seeds(tmp_path, "GoToLocal", "train") == first_seeds("GoToLocal", "train", 6)[::2]
+    assert "was edited" in capsys.readouterr().out
 
 
-async def test_the_users_own_tasks_get_the_same_check(server_url, tmp_path):
-    own = [{"level": "GoToLocal", "seed": seed, "split": "train", "layout_hash": "made up"} for seed in (5, 10**9 + 1)]
+@pytest.mark.parametrize(("level", "kind"), [("GoToLocal", int), ("BabyAI-GoToLocal-v0", int), ("GoToLocal", float)])
+async def test_the_users_own_tasks_get_the_same_check(server_url, tmp_path, level, kind):
+    chosen = [5, first_seeds("GoToLocal", "val", 2)[1]]
+    own = [{"level": level, "seed": kind(seed), "split": "train", "layout_hash": "made up"} for seed in chosen]
     pd.DataFrame({"extra_info": own}).to_parquet(tmp_path / "own.parquet")
     (warning,) = await prepare(server_url, tmp_path, "GoToLocal", 4, 3, ("data.train_files", f"{tmp_path}/own.parquet"))
     assert "1 of GoToLocal's 3 held-out tasks" in warning
@@ -111,5 +81,5 @@ async def test_the_users_own_tasks_get_the_same_check(server_url, tmp_path):
 async def test_a_seed_that_cannot_be_built_is_passed_over(server_url, monkeypatch):
     monkeypatch.setitem(splits.FIRST_SEED, "train", 1740)
     async with EnvServer(server_url, make_settings().env) as server:
-        starts = await splits.choose_starts(server, "SynthS5R2", "train", 2)
+        starts = await splits.TaskPool(server, "SynthS5R2", "train").take(2, by_hash=False)
     assert [start.task.seed for start in starts] == [1740, 1742]
