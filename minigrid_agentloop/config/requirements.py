@@ -217,6 +217,9 @@ def _methods(tree: Any, settings: Settings) -> Iterator[str]:
             yield "minigrid.credit.function takes the estimator's place. Leave algorithm.adv_estimator at grpo."
     if settings.imitation.functions and OmegaConf.select(tree, "algorithm.rollout_correction.bypass_mode"):
         yield "What is imitated has no sampler's log-probs. Set algorithm.rollout_correction.bypass_mode=false."
+    if settings.max_refills and not has_critic(tree) and (credit.function or not compares_within_groups(tree)):
+        method = "minigrid.credit.function" if credit.function else tree.algorithm.adv_estimator
+        yield f"minigrid.max_refills replaces groups of equal rewards, from which {method} can learn. Set it to 0."
 
 
 def _batch_sizes(tree: Any) -> Iterator[str]:

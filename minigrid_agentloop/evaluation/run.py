@@ -24,6 +24,7 @@ from minigrid_agentloop.episode.record import to_record
 from minigrid_agentloop.episode.types import Episode, Policy, Prompt, Reply, Task
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.evaluation.held_out import HeldOut, held_out_tasks
+from minigrid_agentloop.evaluation.plan import write_plan
 from minigrid_agentloop.evaluation.setup import Player, notebooks_for
 from minigrid_agentloop.evaluation.summary import Score, summarise
 from minigrid_agentloop.files import append_jsonl, rewriting_jsonl, write_text
@@ -59,6 +60,7 @@ async def evaluate_player(
             held_out[level] = await held_out_tasks(server, settings, player, level, described["split_by_hash"])
         tasks = [start.task for each in held_out.values() for start in each.starts]
         with claim(out_dir, described):
+            write_plan(out_dir, tasks, settings.eval.samples)
             evaluation = Evaluation(server, settings, out_dir, notebooks)
             missing = len(evaluation.missing(tasks))
             say(f"{name}: {missing} of {len(tasks) * settings.eval.samples} episodes to play, into {out_dir}")
@@ -131,7 +133,6 @@ class Evaluation:
             self._scores[job] = Score.of(episode, counts)
             return episode.error
 
-        (self.out_dir / SUMMARY).unlink(missing_ok=True)  # it would pass for the result if this were stopped
         missing = self.missing(tasks)
         at_once = episodes_at_once(policy, self.settings.eval.concurrency)
         await work_through(missing, play_and_keep, at_once, len(self._plays(tasks)) - len(missing))

@@ -1,5 +1,6 @@
 """Whose `out_dir` it is. verl would resume from any checkpoint that it finds there."""
 
+import fcntl
 import hashlib
 import os
 import re
@@ -32,7 +33,7 @@ _OF_A_TRAINER = ("train.log", "trained_layouts.json", "wandb-id", TINY_FOLDER)
 _WRITTEN_BY = {
     "train": (*_OF_A_TRAINER, "report.html", "instructions.txt", NOTEBOOKS, GROUPS),
     "sft": (*_OF_A_TRAINER, "model", "rows.parquet", "verl_sft.yaml"),
-    "eval": (SUMMARY, "report.html"),
+    "eval": (SUMMARY, "plan.json", "report.html"),
     "demos": ("demos.json", "dropped.jsonl", "chat.jsonl"),
 }
 _HOLDINGS = {"train": "a training run", "sft": "a fine-tuning run", "eval": "an evaluation", "demos": "demonstrations"}
@@ -77,6 +78,16 @@ def find_log(given: str, key: str) -> Path:
 def holds_results(out_dir: Path) -> bool:
     """A folder in which nothing was logged or saved yet belongs to nobody."""
     return (out_dir / METRICS).exists() or (out_dir / EPISODES).exists() or any(out_dir.glob("checkpoints/*"))
+
+
+def is_in_use(out_dir: Path) -> bool:
+    """Whether a run holds the folder now. Unlike `claim`, this writes nothing and needs no right to."""
+    try:
+        with (out_dir / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def check_same_run(out_dir: Path, run: dict[str, Any]) -> None:
@@ -144,7 +155,7 @@ def claim(out_dir: Path, run: dict[str, Any]) -> Iterator[None]:
     """Hold the folder for one run. The lock goes with the process, however that ends."""
     with ExitStack() as held:
         try:
-            held.enter_context(FileLock(out_dir / ".lock", blocking=False, fallback_to_soft=False))
+            held.enter_context(FileLock(out_dir / ".lock", timeout=0.5, fallback_to_soft=False))
         except Timeout:
             raise ConfigError(f"Another run is using {out_dir}. Stop it, or choose another minigrid.out_dir.") from None
         except OSError:
