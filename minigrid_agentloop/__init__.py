@@ -13,6 +13,7 @@ from minigrid_agentloop.errors import MinigridError
 if TYPE_CHECKING:
     from minigrid_agentloop.evaluation.api import evaluate
     from minigrid_agentloop.evaluation.frames import load_episodes, load_metrics
+    from minigrid_agentloop.server.display import describe
 
 __all__ = [
     "Episode",
@@ -24,6 +25,7 @@ __all__ = [
     "StopReason",
     "Task",
     "Turn",
+    "describe",
     "evaluate",
     "load_episodes",
     "load_metrics",
@@ -31,6 +33,7 @@ __all__ = [
 ]
 # Each of a run's processes imports this package, and few of them need pandas or minigrid.
 _IMPORTED_ON_USE = {
+    "describe": "server.display",
     "evaluate": "evaluation.api",
     "load_episodes": "evaluation.frames",
     "load_metrics": "evaluation.frames",

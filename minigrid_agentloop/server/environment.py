@@ -7,20 +7,21 @@ from typing import Annotated, Any
 from openenv.core.env_server import Action, Environment, Observation, State
 from pydantic import Field
 
-from minigrid_agentloop.episode.actions import COMMANDS, SKILL_PATTERN, Command
+from minigrid_agentloop.episode.actions import COMMANDS, MOVES, SKILL_PATTERN, Command
+from minigrid_agentloop.episode.types import USUAL_RULES, LevelRules
 from minigrid_agentloop.errors import ConfigError, EpisodeError
-from minigrid_agentloop.server import balrog
-from minigrid_agentloop.server.display import VIEWS, Display
+from minigrid_agentloop.server.display import VIEWS, Display, wording
 from minigrid_agentloop.server.game import Game, GridGame
 from minigrid_agentloop.server.levels import find_level
+from minigrid_agentloop.server.rules import XLAND_RULES, rules_of
 from minigrid_agentloop.server.skills.game import SkillGame, check_level
 from minigrid_agentloop.server.text import describe
+from minigrid_agentloop.server.user_level import UserLevel
 from minigrid_agentloop.server.view import look_at_everything
 from minigrid_agentloop.server.xland.names import xland_level
 
 DEFAULT_LEVEL = "GoToRedBall"
 MAX_STEPS = 100_000
-_TEXT_STYLES = {"default": describe, "balrog": balrog.describe}
 
 
 class GridAction(Action):
@@ -35,6 +36,8 @@ class GridObservation(Observation):
     variant: int = Field(description="Which of the seed's layouts this is")
     max_steps: int = Field(description="The step at which the level ends by itself")
     truncated: bool = Field(description="Whether it has ended only because of max_steps")
+    goal_reached: bool = Field(description="Whether it has ended in a win, whatever the reward")
+    level_rules: LevelRules | None = Field(description="At step 0: the level's own rules and moves, if it has any")
     state_hash: str = Field(description="Equal for equal missions, grids, poses and carried objects")
     layout_hash: str | None = Field(description="At step 0: equal for equal missions and grids, whatever the pose")
     legal_actions: list[str] | None = Field(description="With skills: those that may be chosen now")
@@ -86,31 +89,26 @@ class GridEnvironment(Environment):
         _check_whole_number("tile_size", tile_size, 4, 64)
         if view not in VIEWS:
             raise ConfigError(f"view must be one of: {', '.join(VIEWS)}.")
-        if text_style not in (None, *_TEXT_STYLES):
-            raise ConfigError(f"text_style must be one of: {', '.join(_TEXT_STYLES)}.")
         if actions not in (None, "primitive", "skills"):
             raise ConfigError("actions must be primitive or skills.")
         if actions == "skills" and text_style:
             raise ConfigError("Skills have a wording of their own. Leave text_style out.")
         if actions == "skills" and (whole_map or "text" not in view):
             raise ConfigError("Skills are listed in the text of what has been seen. Use view text or text+image.")
-        if text_style == "balrog" and whole_map:
-            raise ConfigError("BALROG has no words for the whole map. Leave text_style out.")
         names = {find_level(str(spelling)) for spelling in (level, level_name) if spelling is not None}
         if len(names) > 1:
             raise ConfigError("level and level_name name different levels. Send one of them.")
         self._level = names.pop() if names else DEFAULT_LEVEL
         self._episode_id = None if episode_id is None else str(episode_id)
-        style = text_style or "default"
-        if not text_style and self._level.startswith("BALROG") and not whole_map:
-            style = "balrog"
-        self._display = Display(_TEXT_STYLES[style], view, bool(whole_map), tile_size or 32)
+        words = wording(text_style, self._level.startswith("BALROG"), bool(whole_map))
+        self._display = Display(words, view, bool(whole_map), tile_size or 32)
         self._with_frames = bool(frame)
         self._with_things = bool(things)
         self._variant = variant or 0
         game = self._start(seed, max_steps, bool(advice), actions == "skills", level_kwargs)
         if isinstance(game, GridGame):
             self._display.check_size(game.env)
+            self._check_fits(game)
         self._game = game
         return self._observe(self._game, reward=None, terminated=False, truncated=False)
 
@@ -166,6 +164,15 @@ class GridEnvironment(Environment):
 
         return XLandGame(xland, seed, self._variant, self._xland_file)
 
+    def _check_fits(self, game: GridGame) -> None:
+        level = game.level
+        if not isinstance(level, UserLevel):
+            return
+        if level.shows_whole_map and not self._display.whole_map:
+            raise ConfigError(f"A wrapper of {self._level} shows the whole map. Set minigrid.env.whole_map=true.")
+        if isinstance(game, SkillGame) and not set(MOVES) <= set(level.commands):
+            raise ConfigError(f"{self._level} lacks moves that skills make. Set minigrid.env.actions=primitive.")
+
     def _observe(self, game: Game, reward: float | None, terminated: bool, truncated: bool) -> GridObservation:
         advice, reason = game.advice() if self._game else (None, None)
         skills = game if isinstance(game, SkillGame) else None
@@ -177,6 +184,8 @@ class GridEnvironment(Environment):
             variant=self._variant,
             max_steps=game.max_steps,
             truncated=truncated and not terminated,
+            goal_reached=game.goal_reached,
+            level_rules=None if reward is not None else _rules_of(game),
             state_hash=game.state_hash(),
             layout_hash=None if game.steps else game.layout_hash(),
             legal_actions=list(skills.legal) if skills else None,
@@ -208,6 +217,13 @@ class GridEnvironment(Environment):
 
 
 _RESET_ARGUMENTS = list(signature(GridEnvironment.reset).parameters)[1:]
+
+
+def _rules_of(game: Game) -> LevelRules | None:
+    if not isinstance(game, GridGame):
+        return XLAND_RULES
+    rules = rules_of(game.level, with_skills=isinstance(game, SkillGame))
+    return None if rules == USUAL_RULES else rules
 
 
 def _check_whole_number(name: str, value: object, lowest: int, highest: int) -> None:

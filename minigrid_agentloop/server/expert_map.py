@@ -9,8 +9,18 @@ from minigrid.envs import DynamicObstaclesEnv
 from minigrid.minigrid_env import MiniGridEnv
 
 from minigrid_agentloop.server.skills.missions import Whereabouts
-from minigrid_agentloop.server.skills.seen_map import CLEARING, WALKING, Cell, Pose, Route, SeenMap, Tolls, ahead_of, neighbours
-from minigrid_agentloop.server.view import HEADINGS, TERRAIN, View, _spread
+from minigrid_agentloop.server.skills.seen_map import (
+    CLEARING,
+    WALKING,
+    Cell,
+    Pose,
+    Route,
+    SeenMap,
+    Tolls,
+    ahead_of,
+    neighbours,
+)
+from minigrid_agentloop.server.view import HEADINGS, TERRAIN, View, spread_sight
 
 _MARGIN = 32  # keeps a bit's place above 0 for cells beyond the grid's edge
 _OVERHEAD = 3  # moves that are added to each view's cost, so that one turn for a glimpse is not always the best buy
@@ -146,7 +156,7 @@ class _Sight:
         blocking = whole_row & ~lit  # a door in which the agent stands is open
         count = 0
         for _ in range(size):
-            visible, lit = _spread(lit, opaque[line] >> shift & blocking, size)
+            visible, lit = spread_sight(lit, opaque[line] >> shift & blocking, size)
             count += (visible & ~(known[line] >> shift)).bit_count()
             if not lit:
                 break

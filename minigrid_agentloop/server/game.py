@@ -4,9 +4,10 @@ import hashlib
 from typing import Any, Protocol
 
 from minigrid_agentloop.episode.actions import COMMANDS
-from minigrid_agentloop.server.bot import Adviser
+from minigrid_agentloop.server.bot import adviser_for
 from minigrid_agentloop.server.frames import Frame, frame_of
 from minigrid_agentloop.server.levels import start_level
+from minigrid_agentloop.server.user_level import UserLevel
 from minigrid_agentloop.server.view import View, look, pose_of
 
 
@@ -15,6 +16,7 @@ class Game(Protocol):
     max_steps: int
     steps: int
     view: View
+    goal_reached: bool
 
     def step(self, command: str) -> tuple[float, bool, bool]:
         """Return the reward, whether the game has ended, and whether its steps have run out."""
@@ -41,25 +43,31 @@ class GridGame:
         variant: int = 0,
         kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self.env = env = start_level(level, seed, variant, kwargs)
+        self.level = start_level(level, seed, variant, kwargs)
+        self.env = env = self.level.unwrapped
         self.max_steps = env.max_steps = max_steps or env.max_steps
-        self.mission: str = env.mission
+        if isinstance(self.level, UserLevel):
+            self.max_steps = self.level.cap(max_steps)
+        elif hasattr(env, "update_objs_poss"):
+            _search_only_after_a_change(env)
+        self.goal_reached = False
+        self.mission: str = self.level.mission
         self.steps = 0
         self.view = look(env)
-        self._adviser = Adviser(env, level) if with_advice else None
+        self._adviser = adviser_for(env, level) if with_advice else None
         self._action: int | None = None
         self._hashed_cells: list[Any] = []
         self._grid_hash = hashlib.blake2b()
-        if hasattr(env, "update_objs_poss"):
-            _search_only_after_a_change(env)
 
     def step(self, command: str) -> tuple[float, bool, bool]:
         self._action = COMMANDS.index(command)
         toggles_a_thing = command == "toggle" and self.view.things.get((1, 0), "wall") != "wall"
-        _, reward, terminated, truncated, _ = self.env.step(self._action)
-        self.steps = self.env.step_count
+        _, reward, terminated, truncated, _ = self.level.step(self._action)
+        self.steps += 1
         self.view = look(self.env)
-        if toggles_a_thing:  # the one way for a thing to change in its place
+        is_users = isinstance(self.level, UserLevel)
+        self.goal_reached = self.level.goal_reached if is_users else bool(reward > 0)
+        if toggles_a_thing or is_users:  # in a stock level, only a toggle changes a thing in its place
             self._hashed_cells = []
         return float(reward), bool(terminated), bool(truncated)
 

@@ -16,6 +16,7 @@ from minigrid.minigrid_env import MiniGridEnv
 from minigrid_agentloop.config.hooks import search_the_working_directory
 from minigrid_agentloop.errors import ConfigError, EpisodeError, MinigridError, one_line, suggest
 from minigrid_agentloop.server import balrog, hidden_key, put_next
+from minigrid_agentloop.server.user_level import UserLevel
 from minigrid_agentloop.server.xland.names import xland_level
 
 balrog.register()
@@ -40,6 +41,7 @@ SUITES = {
     ],
     "balrog": [f"BALROG-{task}" for task in balrog.TASKS],
 }
+Level = MiniGridEnv | UserLevel
 _PREFIX = re.compile(r"^(BabyAI|MiniGrid)-")
 _VERSION = re.compile(r"-v\d+$")
 # Some seeds fill a room so that stock minigrid looks for the agent's place for ever.
@@ -89,6 +91,8 @@ def find_level(spelling: str) -> str:
         return str(xland)
     level_id = _ids_by_spelling().get(spelling.strip().casefold())
     if level_id is None:
+        if spelling.strip() in gymnasium.registry:
+            raise ConfigError(f"To play {spelling}, register it under an id that begins with MiniGrid- or BabyAI-.")
         nearest = suggest(_spellings(spelling[:100])[0], [*level_ids(), *SUITES])
         raise ConfigError(f"There is no level {one_line(spelling, 100)!r}.{nearest}")
     return _name_of(level_id)
@@ -99,11 +103,17 @@ def _name_of(level_id: str) -> str:
     return next(name for name, known_id in level_ids().items() if known_id == level_id)
 
 
-def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str, Any] | None = None) -> MiniGridEnv:
+def is_stock(name: str) -> bool:
+    """Whether the level is one of minigrid's classes or ours, with nothing around it."""
+    spec = gymnasium.spec(level_ids()[name])
+    is_known = str(spec.entry_point).startswith(("minigrid.envs", f"{__package__}."))
+    return is_known and not spec.additional_wrappers and not spec.max_episode_steps
+
+
+def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str, Any] | None = None) -> Level:
     """Build a new environment, so that nothing of an earlier episode can shape this one."""
     if not kwargs:
-        is_stock = str(gymnasium.spec(level_ids()[name]).entry_point).startswith(("minigrid.", f"{__package__}."))
-        if is_stock and seed is not None:
+        if is_stock(name) and seed is not None:
             return _copy_of(*_layout(name, seed, variant))
         return _start(name, seed, variant, {})
     _check_kwargs(kwargs)
@@ -145,13 +155,16 @@ def _check_kwargs(kwargs: dict[str, Any]) -> None:
                 )
 
 
-def _start(name: str, seed: int | None, variant: int, kwargs: dict[str, Any]) -> MiniGridEnv:
+def _start(name: str, seed: int | None, variant: int, kwargs: dict[str, Any]) -> Level:
     spec = gymnasium.spec(level_ids()[name])
-    create = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
-    env: MiniGridEnv = create(**spec.kwargs | kwargs)
+    if is_stock(name):
+        level = load_env_creator(str(spec.entry_point))(**spec.kwargs | kwargs)
+        level.gen_obs = dict  # `view.look` stands in for it
+    else:
+        level = UserLevel(gymnasium.make(spec, disable_env_checker=True, **kwargs), name)
+    env = level.unwrapped
     if kwargs and env.width * env.height > _LARGEST_KWARG**2:
         raise ConfigError(f"level_kwargs may give a grid of {_LARGEST_KWARG**2:,} cells. Ask for a smaller one.")
-    env.gen_obs = dict  # `view.look` stands in for it
     place = env.place_obj
     placements = count()
 
@@ -164,10 +177,10 @@ def _start(name: str, seed: int | None, variant: int, kwargs: dict[str, Any]) ->
     layout_seed = seed if seed is None else seed + (variant << 64)  # beyond any seed that a client can send
     try:
         with redirect_stdout(io.StringIO()):  # BabyAI prints each layout that it rejects
-            env.reset(seed=layout_seed, options={"task": seed})
+            level.reset(seed=layout_seed, options={"task": seed})
     except FileNotFoundError:
         raise ConfigError(
             f"minigrid cannot build {name}: its wheel lacks the WFC patterns. Install it from its source tree."
         ) from None
     del env.place_obj
-    return env
+    return level

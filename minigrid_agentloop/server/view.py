@@ -31,7 +31,7 @@ def look(env: MiniGridEnv) -> View:
         if env.see_through_walls:
             visible = lit = (1 << size) - 1
         else:
-            visible, lit = _spread(lit, sum(1 << column for column, thing in row if not thing.see_behind()), size)
+            visible, lit = spread_sight(lit, sum(1 << column for column, thing in row if not thing.see_behind()), size)
         for column, thing in row:
             if visible >> column & 1:
                 things[places[column]] = name_of(thing)
@@ -104,7 +104,7 @@ def _rows(width: int, height: int, x: int, y: int, direction: int, size: int) ->
 
 
 @lru_cache(maxsize=2**14)
-def _spread(lit: int, opaque: int, size: int) -> tuple[int, int]:
+def spread_sight(lit: int, opaque: int, size: int) -> tuple[int, int]:
     """Sight spreads from a lit, clear cell to both sides and the three cells beyond. Return this row, and the next."""
     whole_row = (1 << size) - 1
     beyond = -1

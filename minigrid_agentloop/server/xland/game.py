@@ -33,6 +33,7 @@ class XLandGame:
         reset, self._step, self.max_steps = _compiled(level.rooms, level.size)
         self.mission = mission_of(self._ruleset.goal.tolist())
         self.steps = 0
+        self.goal_reached = False
         self._take_in(reset(self._ruleset, np.uint32(seed % 2**32), np.uint32(variant)))
 
     def step(self, command: str) -> tuple[float, bool, bool]:
@@ -41,7 +42,8 @@ class XLandGame:
         self._take_in(self._step(self._ruleset, self._timestep, _ACTIONS.index(command)))
         self.steps += 1
         reward = float(self._timestep.reward)
-        return reward, reward > 0, self.steps >= self.max_steps
+        self.goal_reached = reward > 0
+        return reward, self.goal_reached, self.steps >= self.max_steps
 
     def position(self) -> tuple[int, int]:
         row, column = self._timestep.state.agent.position.tolist()
