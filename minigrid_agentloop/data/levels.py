@@ -1,11 +1,12 @@
 """The levels of a run, each under its one name, however the user spelled it."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from minigrid_agentloop.config.address import parse_address
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import ConfigError
-from minigrid_agentloop.server.levels import SUITES, find_level, register_levels
+from minigrid_agentloop.server.levels import SUITES, find_level, level_ids, register_levels
 
 
 def level_names(settings: Settings, split: str = "train") -> list[str]:
@@ -25,6 +26,16 @@ def spell_out(entries: list[str], url: str | None) -> list[str]:
         for spelling in SUITES.get(entry.strip().casefold(), [entry]):
             names.append(level_name(spelling, url))
     return list(dict.fromkeys(names))
+
+
+def notes_on_shared_names(levels: Iterable[str]) -> list[str]:
+    """A line for each of these names that fits both a BabyAI and a MiniGrid level."""
+    ids = level_ids()
+    return [
+        f"{name} means {ids[name]}. For MiniGrid's level of that name, write MiniGrid-{name}."
+        for name in dict.fromkeys(levels)
+        if ids.get(name, "").startswith("BabyAI-") and f"MiniGrid-{name}" in ids
+    ]
 
 
 def level_name(spelling: str, url: str | None) -> str:

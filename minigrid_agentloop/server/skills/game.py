@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from minigrid.envs import DynamicObstaclesEnv, GoToDoorEnv, GoToObjectEnv, MemoryEnv
+from minigrid.minigrid_env import MiniGridEnv
+
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.server.game import GridGame
 from minigrid_agentloop.server.skills.controller import Controller, SkillFailed
@@ -11,18 +14,21 @@ from minigrid_agentloop.server.skills.teacher import Teacher
 from minigrid_agentloop.server.skills.text import describe
 
 _UNSUITED = {
-    "XLand": "its rules are unknown to the controller",
-    "Dynamic-Obstacles": "its obstacles move",
-    "GoToDoor-": "it is won by saying `done`",
-    "GoToObject": "it is won by saying `done`",
-    "Memory": "it is won by standing on a certain cell",
+    DynamicObstaclesEnv: "its obstacles move",
+    GoToDoorEnv: "it is won by saying `done`",
+    GoToObjectEnv: "it is won by saying `done`",
+    MemoryEnv: "it is won by standing on a certain cell",
 }
+_REFUSAL = "{} has no skills, since {}. Set minigrid.env.actions=primitive."
 
 
 def check_level(level: str) -> None:
-    for prefix, reason in _UNSUITED.items():
-        if level.startswith(prefix):
-            raise ConfigError(f"{level} has no skills, since {reason}. Set minigrid.env.actions=primitive.")
+    if level.startswith("XLand"):
+        raise ConfigError(_REFUSAL.format(level, "its rules are unknown to the controller"))
+
+
+def why_no_skills(env: MiniGridEnv) -> str | None:
+    return next((reason for family, reason in _UNSUITED.items() if isinstance(env, family)), None)
 
 
 class SkillGame(GridGame):
@@ -36,6 +42,8 @@ class SkillGame(GridGame):
         kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(level, seed, max_steps, with_advice=False, variant=variant, kwargs=kwargs)
+        if reason := why_no_skills(self.env):
+            raise ConfigError(_REFUSAL.format(level, reason))
         self._map = SeenMap(self.env, self.view)
         self._controller = Controller(self._map)
         self._mission = read_mission(self.env, level) if with_advice else None

@@ -30,7 +30,7 @@ class Clause:
     verb: str
     targets: Sequence[WorldObj]
     loads: Sequence[WorldObj] = ()  # for `put next to`, what may be put
-    leads: Sequence[Skill] = ()  # what to do, in place of exploring, while no target is within reach
+    leads: Sequence[WorldObj] = ()  # keys to take and doors to open before exploring, while no target is within reach
     untouchable: Sequence[WorldObj] = ()  # what must not be opened or moved on the way
     whereabouts: Whereabouts = "anywhere"  # of what is sought
 
@@ -112,7 +112,7 @@ def _use_the_key(seen: SeenMap, key_room: str = "") -> Clause:
     is_unlocked = any(door.color == key.color and not is_locked(door) for door in doors for key in keys)
     leads = _doors_to_try(seen)
     if not seen.carried and not is_unlocked:
-        leads = [Skill("pick up", key) for key in keys] + leads
+        leads = keys + leads
     named = [key_room, *(key.color for key in keys)]
     others = [door for door in doors if key_room and door.color not in named]
     return Clause("go to", _called(seen, "goal"), leads=leads, untouchable=others)
@@ -157,10 +157,10 @@ def _called(seen: SeenMap, name: str) -> list[WorldObj]:
     return [thing for thing in seen.names if name in (thing.type, f"{thing.color} {thing.type}")]
 
 
-def _doors_to_try(seen: SeenMap) -> list[Skill]:
+def _doors_to_try(seen: SeenMap) -> list[WorldObj]:
     """Locked doors, and shut ones with something unseen beside them."""
     doors = [door for door in _called(seen, "door") if is_shut(door)]
-    return [Skill("open", door) for door in doors if is_locked(door) or seen.borders_unseen(seen.first_places[door])]
+    return [door for door in doors if is_locked(door) or seen.borders_unseen(seen.first_places[door])]
 
 
 _READINGS: dict[str, Callable[..., Clause]] = {

@@ -41,11 +41,12 @@ class Teacher:
         return Skill(clause.verb, target), reason
 
     def _follow_a_lead(self, clause: Clause) -> Advice | None:
-        for thing in self._within_reach(lambda thing: thing not in clause.untouchable):
-            if Skill("pick up", thing) in clause.leads:
+        leads = self._within_reach(lambda thing: thing in clause.leads and thing not in clause.untouchable)
+        # The key in hand comes first. Else two keys could be swapped for ever, as each door in turn is the nearer.
+        leads.sort(key=lambda thing: not (is_locked(thing) and _fits(self._map.carried, thing)))
+        for thing in leads:
+            if thing.can_pickup():
                 return self._take(thing, f"I will need the {self._map.names[thing]}.")
-            if Skill("open", thing) not in clause.leads:
-                continue
             if not is_locked(thing):
                 return Skill("open", thing), f"I have not looked behind the {self._map.names[thing]}."
             if advice := self._unlock(thing):
@@ -60,15 +61,16 @@ class Teacher:
             if advice:
                 return advice
         boxes = self._within_reach(lambda thing: thing.type == "box" and thing not in clause.untouchable)
-        return (Skill("open", boxes[0]), "A key may be in it.") if boxes else None
+        if boxes:
+            return Skill("open", boxes[0]), "A key may be in it."
+        if self._map.carried and self._map.carried.type == "box" and self._map.carried not in clause.loads:
+            return Skill("drop"), "A key may be in it."
+        return None
 
     def _unlock(self, door: WorldObj) -> Advice | None:
-        def fits(thing: WorldObj | None) -> bool:
-            return thing is not None and (thing.type, thing.color) == ("key", door.color)
-
-        if fits(self._map.carried):
+        if _fits(self._map.carried, door):
             return Skill("open", door), "I have its key."
-        keys = self._within_reach(fits)
+        keys = self._within_reach(lambda thing: _fits(thing, door))
         return self._take(keys[0], f"The {self._map.names[door]} is locked.") if keys else None
 
     def _take(self, thing: WorldObj, reason: str) -> Advice:
@@ -78,3 +80,7 @@ class Teacher:
 
     def _within_reach(self, is_wanted: Callable[[WorldObj], bool]) -> list[WorldObj]:
         return [thing for thing in self._things if is_wanted(thing)]
+
+
+def _fits(thing: WorldObj | None, door: WorldObj) -> bool:
+    return thing is not None and thing.type == "key" and thing.color == door.color
