@@ -97,7 +97,7 @@ def _from_play(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]
             await probe.check_levels(server, settings.levels)
             await probe.check_seeds(server, settings.levels[0], settings.prompt.example_commands)
             await check_bot(server, settings)
-            tasks = await training_tasks(server, settings, say)
+            tasks = await training_tasks(server, settings, out_dir)
             with claim(out_dir, described):
                 demos = DemoSet(out_dir, _filter(settings))
                 say(f"{player.name}: {len(demos.missing(tasks))} of {len(tasks)} seeds to play, into {out_dir}")

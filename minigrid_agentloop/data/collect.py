@@ -5,21 +5,31 @@ from typing import Any
 
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.data.demos import DemoFilter, DemoSet
+from minigrid_agentloop.data.demos import DROPPED, DemoFilter, DemoSet
 from minigrid_agentloop.data.logs import read_log
 from minigrid_agentloop.data.splits import choose_starts
 from minigrid_agentloop.data.workers import Draw, episodes_at_once, work_through
 from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.types import Episode, Policy, Task
 from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.policies.bot import ADVICE, LOST, BotPolicy, BotTeacher
+from minigrid_agentloop.storage.run_folder import EPISODES
 
 
-async def training_tasks(server: EnvServer, settings: Settings, _: object) -> list[Task]:
+async def training_tasks(server: EnvServer, settings: Settings, out_dir: Path) -> list[Task]:
+    """The seeds that `out_dir` has settled come first, so a set that an earlier release chose keeps its own."""
+    settled = [episode.task for _, episode in read_log(out_dir / EPISODES)] if (out_dir / EPISODES).exists() else []
+    if (out_dir / DROPPED).exists():
+        settled += [Task(line["level"], line["seed"], line["split"]) for line in read_jsonl(out_dir / DROPPED)]
     tasks = []
     for level in settings.levels:
         count = settings.demos.episodes_of.get(level, settings.demos.episodes)
-        tasks += [start.task for start in await choose_starts(server, level, "train", count, settings.missions)]
+        own = dict.fromkeys(task for task in settled if task.level == level)
+        if len(own) < count:
+            starts = await choose_starts(server, level, "train", count, settings.missions)
+            own |= dict.fromkeys(start.task for start in starts)
+        tasks += list(own)[:count]
     return tasks
 
 
