@@ -1,4 +1,4 @@
-"""The BabyAI bot, which lives in the server and is asked with each observation."""
+"""The bot, which lives in the server and is asked with each observation."""
 
 import random
 from dataclasses import replace

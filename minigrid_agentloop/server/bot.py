@@ -27,7 +27,7 @@ def adviser_for(env: MiniGridEnv, level: str) -> "Adviser | Expert":
 class Adviser(BabyAIBot):
     """minigrid's bot, move for move. Its two slowest parts are replaced."""
 
-    def __init__(self, env: MiniGridEnv, level: str = "") -> None:
+    def __init__(self, env: MiniGridEnv) -> None:
         super().__init__(env)
         self._env = env
         self._seen: set[Cell] = set()

@@ -7,6 +7,7 @@ from PIL import Image
 from minigrid_agentloop.cli import eval as eval_command
 from tests.support.commands import command, evaluate
 from tests.support.servers import other_server
+from tests.support.tasks import first_seeds
 
 BOT, RANDOM = "minigrid.eval.policy=bot", "minigrid.eval.policy=random"
 
@@ -21,7 +22,8 @@ def at(server_url, monkeypatch):
 @pytest.mark.parametrize("wording", ["minigrid.prompt.format=action", "minigrid.prompt.format=thought"])
 def test_the_bot_and_its_summary(tmp_path, at, capsys, wording):
     levels, episodes = evaluate(tmp_path, at, BOT, wording, "minigrid.levels=balrog", "minigrid.eval.episodes=4")
-    assert len(levels) == 5 and {episode["seed"] for episode in episodes} == set(range(10**9, 10**9 + 4))
+    expected = {(name, seed) for name in levels for seed in first_seeds(name, "val", 4)}
+    assert len(levels) == 5 and {(each["level"], each["seed"]) for each in episodes} == expected
     for level in levels.values():
         assert [level[key] for key in ("episodes", "successes", "errors", "success_rate")] == [4, 4, 0, 1]
         assert level["ci95"] == pytest.approx([0.510, 1], abs=1e-3) and level["steps"] == level["bot_steps"]
@@ -31,19 +33,24 @@ def test_the_bot_and_its_summary(tmp_path, at, capsys, wording):
 def test_the_test_split_has_seeds_and_a_folder_of_its_own(tmp_path, at, capsys):
     shared = [at, BOT, "minigrid.levels=PutNext", "minigrid.eval.episodes=3"]
     levels, episodes = evaluate(tmp_path, *shared, "minigrid.eval.split=test")
-    assert {(each["split"], each["seed"]) for each in episodes} == {("test", 2 * 10**9 + n) for n in range(3)}
+    expected = {("test", seed) for seed in first_seeds("PutNext", "test", 3)}
+    assert {(each["split"], each["seed"]) for each in episodes} == expected
     assert levels["PutNext"]["successes"] == 3 and all(" next to " in each["mission"] for each in episodes)
     assert command("eval", *shared, f"minigrid.out_dir={tmp_path}") == 2
     assert "minigrid.eval.split was" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("level", ["Playground"])
-def test_a_level_that_the_bot_cannot_play(tmp_path, at, capsys, level):
-    assert (
-        command("eval", at, BOT, f"minigrid.levels={level}", f"minigrid.out_dir={tmp_path}", "minigrid.eval.episodes=1")
-        == 2
-    )
-    assert f"Error: The bot cannot play {level}" in capsys.readouterr().err
+def test_a_level_that_the_bot_cannot_play(tmp_path, at, capsys):
+    assert command("eval", at, BOT, "minigrid.levels=Playground", f"minigrid.out_dir={tmp_path}") == 2
+    assert "Error: The bot cannot play Playground: it has no mission" in capsys.readouterr().err
+
+
+def test_the_bot_plays_classic_levels_and_a_shared_name_is_spelled_out(tmp_path, at, capsys):
+    names = "[DoorKey-8x8,GoToDoor-5x5,MemoryS7,KeyCorridorS3R1,MiniGrid-Unlock]"
+    levels, _ = evaluate(tmp_path, at, BOT, f"minigrid.levels={names}", "minigrid.eval.episodes=2")
+    assert [level["successes"] for level in levels.values()] == [2] * 5
+    said = capsys.readouterr().out
+    assert "KeyCorridorS3R1 means BabyAI-KeyCorridorS3R1-v0." in said and said.count(" means ") == 1
 
 
 def test_an_interrupted_evaluation_plays_only_what_is_missing(tmp_path, at, capsys):
@@ -115,7 +122,8 @@ def test_a_logged_episode_is_stepped_through_as_plain_text(tmp_path, at, capsys)
     log = tmp_path / "episodes.jsonl"
     log.write_text(log.read_text().replace('"reply":"', '"reply":"[red]\\u001b[2J'))
     capsys.readouterr()
-    assert command("play", at, f"minigrid.play.log={tmp_path}", f"minigrid.play.seed={10**9}") == 0
+    (seed,) = first_seeds("GoToObj", "val", 1)
+    assert command("play", at, f"minigrid.play.log={tmp_path}", f"minigrid.play.seed={seed}") == 0
     screen = capsys.readouterr().out
-    assert f"seed {10**9}" in screen and "################" in screen and "success after" in screen
+    assert f"seed {seed}" in screen and "################" in screen and "success after" in screen
     assert "> [red] [2J" in screen and "\x1b" not in screen
