@@ -5,17 +5,17 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.json import read_json
+from pydantic import BaseModel, Field, ValidationError
 
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.data.levels import logged_level_name
 from minigrid_agentloop.data.splits import Start, TaskPool, find_starts, first_start, hashes_of
 from minigrid_agentloop.episode.types import Task
 from minigrid_agentloop.errors import ConfigError, one_line
@@ -76,28 +76,46 @@ def is_our_task(row: Mapping[str, Any]) -> bool:
     return isinstance(row.get("extra_info"), dict) and None not in map(row["extra_info"].get, ("level", "seed"))
 
 
+class _Info(BaseModel):
+    """A row's `extra_info`. pandas turns a column of seeds into floats as soon as one row has none."""
+
+    level: Annotated[str, Field(min_length=1)]
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    split: Literal["train", "val", "test"]
+    layout: str | None = None
+    layout_hash: str | None = None
+
+
+def start_in(extra_info: Any) -> Start:
+    """The level has its one name, however the row spells it."""
+    from minigrid_agentloop.data.levels import logged_level_name  # imports the environments
+
+    info = _Info.model_validate(extra_info)
+    task = Task(logged_level_name(info.level.strip()), info.seed, info.split)
+    return Start(task, info.layout or None, info.layout_hash or None)
+
+
 def read_tasks(path: str | Path) -> tuple[list[Start], Counter[str]]:
     """Return our tasks, and the number of other agent loops' tasks by their data source."""
     starts = []
     others = Counter[str]()
-    try:
-        for row in _read_rows(Path(path).expanduser()):
-            if is_our_task(row):
-                info = row["extra_info"]
-                task = Task(logged_level_name(info["level"]), int(info["seed"]), info["split"])
-                starts.append(Start(task, info.get("layout") or None, info.get("layout_hash") or None))
-            elif row.get("agent_name") or row.get("reward_model"):
-                others[row["data_source"]] += 1
-            else:
-                raise KeyError("level")
-    except FileNotFoundError:
-        raise ConfigError(f"There is no file {path}. Check data.train_files and data.val_files.") from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConfigError(
-            f"{path} is not a file of tasks ({one_line(repr(error), 100)}). Its column `extra_info` must hold a "
-            "level, a seed and a split, as in the files of `minigrid-agentloop prepare`. Another agent loop's tasks "
-            "need a `data_source`, and an `agent_name` or a `reward_model`."
-        ) from None
+    table = read_table(Path(path).expanduser())
+    columns = {"agent_name", "data_source", "extra_info", "reward_model"} & {*table.column_names}
+    for number, row in enumerate(table.select(columns).to_pylist(), start=1):
+        if not is_our_task(row) and row.get("data_source") and (row.get("agent_name") or row.get("reward_model")):
+            others[row["data_source"]] += 1
+            continue
+        try:
+            starts.append(start_in(row.get("extra_info")))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(["extra_info", *map(str, first["loc"])])
+            found = "is missing" if first["type"] == "missing" else f"is {one_line(repr(first['input']), 40)}"
+            raise ConfigError(
+                f"{path}, row {number}, is not a task: {field} {found}. `extra_info` must hold a level, a whole seed "
+                "from 0 up and a split (train, val or test), as in the files of `minigrid-agentloop prepare`. Another "
+                "agent loop's tasks need a `data_source`, and an `agent_name` or a `reward_model`."
+            ) from None
     return starts, others
 
 
@@ -105,10 +123,23 @@ def read_starts(path: str | Path) -> list[Start]:
     return read_tasks(path)[0]
 
 
-def _read_rows(path: Path) -> list[dict[str, Any]]:
-    table = read_json(path) if path.suffix in (".json", ".jsonl") else pq.read_table(path)
-    columns = {"agent_name", "data_source", "extra_info", "reward_model"}
-    return table.select([name for name in table.column_names if name in columns]).to_pylist()
+def read_table(path: Path) -> pa.Table:
+    """In the forms that verl reads."""
+    if path.suffix not in (".parquet", ".jsonl", ".json"):
+        raise ConfigError(f"verl cannot read {path}. Save the tasks as .parquet or .jsonl.")
+    try:
+        if path.suffix == ".parquet":
+            table = pq.read_table(path)
+        elif path.read_bytes().lstrip().startswith(b"["):
+            table = pa.Table.from_struct_array(pa.array(json.loads(path.read_bytes())))
+        else:
+            table = read_json(path)
+    except FileNotFoundError:
+        raise ConfigError(f"There is no file {path}. Check data.train_files and data.val_files.") from None
+    except (OSError, ValueError, TypeError) as error:
+        form = "a parquet file" if path.suffix == ".parquet" else "UTF-8 text with a JSON object on each line"
+        raise ConfigError(f"{path} is not a file of tasks ({one_line(error, 120)}). It must be {form}.") from None
+    return table
 
 
 async def starts_by_level(server: EnvServer, paths: Iterable[str | Path], ask: bool = False) -> dict[str, list[Start]]:
@@ -117,10 +148,20 @@ async def starts_by_level(server: EnvServer, paths: Iterable[str | Path], ask: b
     for path in paths:
         starts = read_starts(path)
         if ask or _about(Path(path)).get("digest") != _digest(starts):
-            starts = await find_starts(server, [start.task for start in starts])
+            starts = await _ask_for(server, starts, path)
         for start in starts:
             levels[start.task.level].append(start)
     return levels
+
+
+async def _ask_for(server: EnvServer, listed: list[Start], path: str | Path) -> list[Start]:
+    starts = await find_starts(server, [start.task for start in listed])
+    unplayable = {start.task.level for start in listed} - {start.task.level for start in starts}
+    if unplayable:
+        raise ConfigError(
+            f"The server refuses every task of {one_line(min(unplayable), 60)!r} in {path}. Check the level's name."
+        )
+    return starts
 
 
 def training_layouts(out_dir: Path) -> dict[str, set[str]]:

@@ -11,6 +11,7 @@ from minigrid_agentloop.data.task_files import (
     SPLITS,
     is_marked_unsplit,
     prepare_tasks,
+    read_table,
     read_tasks,
     starts_by_level,
     task_file,
@@ -34,6 +35,12 @@ def check_own_task_files(config: Config) -> Iterator[str]:
             starts, others = read_tasks(path)
             if not starts and not others:
                 raise ConfigError(f"{path} holds no task. Leave it out of data.{split}_files.")
+            prompt = config.get("data.prompt_key")
+            if prompt not in read_table(path).column_names and not config.get("data.custom_cls.path"):
+                raise ConfigError(
+                    f"{path} has no column `{prompt}`, which verl demands. The model never reads it for our tasks, so "
+                    '[{"role": "user", "content": ""}] will do in each row.'
+                )
             of_others = f", {others.total():,} of them for other agent loops" if others else ""
             yield f"{path} holds {len(starts) + others.total():,} tasks{of_others}"
 

@@ -16,12 +16,12 @@ import ray
 import torch
 from verl.experimental.agent_loop import AgentLoopManager, AgentLoopWorker
 
-from minigrid_agentloop.data.task_files import LOOP, is_our_task
+from minigrid_agentloop.data.task_files import LOOP, is_our_task, start_in
 from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.sequences import TokenSequence
 from minigrid_agentloop.episode.types import Episode, Reply, StopReason, Task, Turn
 from minigrid_agentloop.errors import MinigridError, RunError, one_line
-from minigrid_agentloop.training.plugin.runner import EpisodeRunner, Rollout, task_of
+from minigrid_agentloop.training.plugin.runner import EpisodeRunner, Rollout
 
 _VERLS_LOOP = "single_turn_agent"
 _log = logging.getLogger(__name__)
@@ -45,9 +45,12 @@ class Job:
 
 
 def task_in(row: dict[str, Any], phase: str) -> Task:
-    """For another agent loop, the data source stands for the level."""
+    """For another agent loop, the data source stands for the level.
+
+    A row of a user's file may have been moved from one split to the other, so the phase decides how it is played.
+    """
     if is_our_task(row):
-        return task_of(row["extra_info"])
+        return replace(start_in(row["extra_info"]).task, split=phase)
     return Task(row["data_source"], (row.get("extra_info") or {}).get("index") or 0, phase)
 
 

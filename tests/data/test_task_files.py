@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -6,10 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from minigrid_agentloop.client.remote import EnvServer
+from minigrid_agentloop.config.compose import load_config
 from minigrid_agentloop.data import splits
-from minigrid_agentloop.data.task_files import SPLITS, task_file
+from minigrid_agentloop.data.task_files import SPLITS, read_starts, task_file
+from minigrid_agentloop.episode.types import Task
+from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.launcher.resolve import resolve
-from minigrid_agentloop.launcher.tasks import provide_tasks
+from minigrid_agentloop.launcher.tasks import check_own_task_files, provide_tasks
 from tests.support.playing import make_settings
 from tests.support.servers import ROOT
 from tests.support.tasks import first_seeds
@@ -83,3 +87,42 @@ async def test_a_seed_that_cannot_be_built_is_passed_over(server_url, monkeypatc
     async with EnvServer(server_url, make_settings().env) as server:
         starts = await splits.TaskPool(server, "SynthS5R2", "train").take(2, by_hash=False)
     assert [start.task.seed for start in starts] == [1740, 1742]
+
+
+def own_row(**changes):
+    return {"prompt": [], "extra_info": {"level": "GoToObj", "seed": 7, "split": "train"} | changes}
+
+
+@pytest.mark.parametrize("text", [json.dumps, lambda row: json.dumps([row], indent=2)], ids=["lines", "array"])
+@pytest.mark.parametrize("changes", [{"level": " babyai-gotoobj-v0"}, {"seed": 7.0}, {"seed": "7"}])
+def test_a_task_is_the_same_however_it_is_spelt(tmp_path, text, changes):
+    (tmp_path / "own.json").write_text(text(own_row(**changes)))
+    (start,) = read_starts(tmp_path / "own.json")
+    assert start.task == Task("GoToObj", 7, "train") and type(start.task.seed) is int
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "complaint"),
+    [
+        ("own.jsonl", own_row(seed=5.5), "row 1, is not a task: extra_info.seed is 5.5"),
+        ("own.jsonl", own_row(seed=-1), "extra_info.seed is -1"),
+        ("own.jsonl", own_row(split="validation"), "extra_info.split is 'validation'"),
+        ("own.jsonl", {"level": "GoToObj", "seed": 7}, "extra_info is None"),
+        ("own.jsonl", {"extra_info": own_row()["extra_info"]}, "no column `prompt`"),
+        ("own.csv", own_row(), "Save the tasks as .parquet"),
+        ("own.parquet", own_row(), "must be a parquet file"),
+    ],
+)
+def test_a_file_that_verl_would_misread_is_refused(tmp_path, name, row, complaint):
+    (tmp_path / name).write_text(json.dumps(row))
+    config = load_config(["recipe=l40s"]).with_values(
+        {"data.train_files": [str(tmp_path / name)], "data.val_files": [], "minigrid.out_dir": str(tmp_path)}
+    )
+    with pytest.raises(ConfigError, match=complaint):
+        list(check_own_task_files(config))
+
+
+async def test_a_level_that_the_server_lacks_is_refused(server_url, tmp_path):
+    (tmp_path / "own.jsonl").write_text(json.dumps(own_row(level="GoToOjb")))
+    with pytest.raises(ConfigError, match="refuses every task of 'GoToOjb'"):
+        await prepare(server_url, tmp_path, "GoToObj", 1, 1, ("data.train_files", f"{tmp_path}/own.jsonl"))
