@@ -22,7 +22,7 @@ from minigrid_agentloop.server.skills.seen_map import (
 )
 from minigrid_agentloop.server.view import HEADINGS, TERRAIN, View, spread_sight
 
-_MARGIN = 32  # keeps a bit's place above 0 for cells beyond the grid's edge
+_MARGIN = 64  # keeps a bit's place above 0 for cells beyond the grid's edge
 _OVERHEAD = 3  # moves that are added to each view's cost, so that one turn for a glimpse is not always the best buy
 _WALL_RUN = 7  # the cells for which a wall is expected to run on
 

@@ -74,7 +74,7 @@ class Controller:
         known_things = len(self._map.names)
         while len(seen.names) == known_things:
             route = seen.route_to_unseen()
-            if route is None:
+            if not route:
                 if seen.pose == start:
                     raise SkillFailed("you have seen all that you can reach")
                 return
@@ -115,8 +115,10 @@ class Controller:
         def faces_a_good_place(pose: Pose) -> bool:
             return faces_a_place(pose) and self._map.is_out_of_the_way(ahead_of(pose))
 
-        has_choice = self._map.route_to(faces_a_good_place, WALKING) is not None
-        yield from self._walk(faces_a_good_place if has_choice else faces_a_place, WALKING, "there is no free cell")
+        try:
+            yield from self._walk(faces_a_good_place, WALKING, "there is no good place")
+        except SkillFailed:  # perhaps only on the way there, where a door beside it comes into view
+            yield from self._walk(faces_a_place, WALKING, "there is no free cell")
         yield "drop"
 
     def _face(self, thing: WorldObj, tolls: Tolls = CLEARING) -> Moves:
