@@ -11,7 +11,6 @@ from minigrid_agentloop.config.settings import TinySettings
 from minigrid_agentloop.errors import ConfigError
 
 _HEAD_WIDTH = 16
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _TOWER_WIDTH = 32
 _FEED_FORWARD_WIDTHS = (
     "intermediate_size",
@@ -20,11 +19,15 @@ _FEED_FORWARD_WIDTHS = (
     "shared_expert_intermediate_size",
 )
 _AT_MOST = {
-    **dict.fromkeys(EXPERT_COUNTS, 4),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
     "num_experts_per_tok": 2,
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": _HEAD_WIDTH,
+    "linear_value_head_dim": _HEAD_WIDTH,
 }
 
 

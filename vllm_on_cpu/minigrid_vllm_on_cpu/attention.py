@@ -29,9 +29,10 @@ class Attention(AttentionImpl):
         logits_soft_cap: float | None,
         *_: Any,
     ) -> None:
-        if alibi_slopes or sliding_window or logits_soft_cap:
-            raise NotImplementedError("On a CPU there is only plain causal attention.")
+        if alibi_slopes or logits_soft_cap:
+            raise NotImplementedError("On a CPU there is no ALiBi, and no cap on attention scores.")
         self.scale = scale
+        self.window = sliding_window
 
     def forward(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Any, output: Tensor, **_: Any
@@ -44,10 +45,14 @@ class Attention(AttentionImpl):
         for request, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
             new = slice(starts[request], starts[request + 1])
             blocks = batch.block_table_tensor[request, : -(-length // block_size)]
+            window = self.window or length
+            known = length - (new.stop - new.start)
+            first = max(0, known + 1 - window)  # vLLM has freed the blocks before it
             # Each of the three is [head, token, channel].
-            keys, values = cache.index_select(0, blocks).flatten(0, 1)[:length].permute(1, 2, 0, 3).float()
+            keys, values = cache.index_select(0, blocks).flatten(0, 1)[first:length].permute(1, 2, 0, 3).float()
             queries = query[new].transpose(0, 1).float()
-            visible = torch.ones(queries.shape[1], length, dtype=torch.bool).tril(length - queries.shape[1])
+            distances = torch.arange(known, length)[:, None] - torch.arange(first, length)
+            visible = (distances >= 0) & (distances < window)
             mixed = scaled_dot_product_attention(
                 queries[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
             )

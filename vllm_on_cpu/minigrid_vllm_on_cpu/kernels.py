@@ -4,6 +4,7 @@ Each function takes the positional arguments of its kernel, strides and sizes in
 gives each request of the batch its row in the runner's state, and `starts` its first token in the batch.
 """
 
+import ctypes
 import random
 from collections.abc import Callable
 from importlib import import_module
@@ -51,13 +52,24 @@ def _fill_slots(slots: Tensor, table: Tensor, block_size: int, rows: Tensor, sta
     slots[: len(row)] = table[row, position // block_size] * block_size + position % block_size
 
 
-# The V1 model runner has this one kernel.
+# The V1 model runner's. The last two are for models with recurrent layers.
 
 
 @_replaces("block_table._compute_slot_mapping_kernel")
 def _map_slots(*arguments: Any) -> None:
     _, _, starts, positions, table, _, block_size, slots = arguments
     _fill_slots(slots, table, block_size, torch.arange(len(starts) - 1), starts, positions)
+
+
+@_replaces("mamba_utils.batch_memcpy_kernel")
+def _copy_states(sources: Tensor, targets: Tensor, sizes: Tensor) -> None:
+    for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(target, source, size)
+
+
+@_replaces("utils._zero_kv_blocks_kernel")
+def _leave_new_blocks(*_: Any) -> None:
+    """A GPU's attention reads whole blocks. Ours reads only the slots that have been written."""
 
 
 # The V2 model runner's buffers. The kernels of its block tables take raw addresses, so their callers are replaced.

@@ -32,6 +32,10 @@ class TorchPlatform(Platform):
         return f"{__package__}.lora.TorchPunica"
 
     @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
     def import_kernels(cls) -> None:
         pass
 

@@ -4,11 +4,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-import minigrid_vllm_on_cpu.kernels  # noqa: F401
+from minigrid_vllm_on_cpu import experts, kernels, linear_attention  # noqa: F401  (importing installs them)
 
 # Unless kv_cache_memory_bytes is given, the cache holds this many sequences of full length, within this size.
 _CACHED_SEQUENCES, _MOST_CACHE_BYTES = 128, 2**30
@@ -24,7 +25,17 @@ class _Finished:
     __init__ = record = synchronize = wait = wait_stream = wait_event = _nothing
 
 
+class _Generator(torch.Generator):
+    """vLLM winds a seeded one back after a part of a prompt. A CPU's cannot be, so it just draws on."""
+
+    set_offset = _nothing
+
+    def get_offset(self) -> int:
+        return 0
+
+
 def _stub_cuda() -> None:
+    torch.Generator = _Generator
     torch.Event = torch.cuda.Event = torch.cuda.Stream = torch.cuda.current_stream = _Finished
     torch.cuda.set_stream = torch.accelerator.synchronize = torch.accelerator.empty_cache = _nothing
     torch.cuda.stream = nullcontext
@@ -62,7 +73,7 @@ class TorchWorker(Worker):
         """What a GPU would give up becomes NaN, so that using it without a wake or a sync shows."""
         weights = list(self.get_model().parameters())
         self._offloaded = [(weight, weight.clone()) for weight in weights] if level == 1 else []
-        for tensor in weights + self.model_runner.kv_caches:
+        for tensor in tree_leaves([weights, self.model_runner.kv_caches]):  # a recurrent layer has several
             tensor.fill_(torch.nan)
         print(f"vLLM on a CPU: sleep at level {level}", flush=True)
 
