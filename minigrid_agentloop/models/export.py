@@ -1,14 +1,11 @@
 """A checkpoint as a folder that plain transformers or peft loads, with the settings that its weights expect."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
-from peft import PeftModel
 from transformers.utils import logging
 
 from minigrid_agentloop.config.declaration import Role
@@ -18,8 +15,9 @@ from minigrid_agentloop.data.task_files import training_layouts
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import new_folder, write_text
 from minigrid_agentloop.models.card import model_card
+from minigrid_agentloop.models.merging import save_merged
 from minigrid_agentloop.models.shards import unpack_checkpoint
-from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
+from minigrid_agentloop.sampler.loading import has_vision_tower, read_architecture, save_tokenizer
 from minigrid_agentloop.storage.run_folder import FORMAT_VERSION
 from minigrid_agentloop.storage.trained import (
     ADAPTER,
@@ -47,15 +45,15 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
 
     logging.disable_progress_bar()
     with _explaining_remote_code(base), new_folder(target) as folder:
-        sees = is_vision_model(base, trust_remote_code)
+        sees = has_vision_tower(read_architecture(base, trust_remote_code))
         if is_adapter:
             unpack_checkpoint(checkpoint.shards, base, folder, trust_remote_code)
         else:
-            _save_merged(checkpoint.shards, base, folder, dtype, trust_remote_code)
+            save_merged(checkpoint.shards, base, folder, dtype, trust_remote_code)
             if has_adapter:  # for runs in 16 bits, which would round most of it out of the merged weights
                 unpack_checkpoint(checkpoint.shards, base, folder / ADAPTER, trust_remote_code)
         tokenizer_path = stored["tokenizer_path"] or base
-        load_tokenizer(tokenizer_path, sees, trust_remote_code, stored["custom_chat_template"]).save_pretrained(folder)
+        save_tokenizer(tokenizer_path, folder, sees, trust_remote_code, stored["custom_chat_template"])
 
         note = _note(checkpoint)
         write_text(folder / NOTE, yaml.safe_dump(note, sort_keys=False, allow_unicode=True))
@@ -63,7 +61,7 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
         for name, text in checkpoint.notebooks.items():
             write_text(folder / "memory" / name, f"{text}\n")
         run = checkpoint.folder
-        write_layouts(folder, join_layouts(training_layouts(run), read_layouts(run), inherited_layouts(stored)))
+        write_layouts(folder, join_layouts(training_layouts(run), read_layouts(run), inherited_layouts(stored)), run)
 
 
 @contextmanager
@@ -76,15 +74,6 @@ def _explaining_remote_code(model: str) -> Iterator[None]:
         raise ConfigError(
             f"The model {one_line(model)} comes with code. If you trust it, add minigrid.eval.trust_remote_code=true."
         ) from None
-
-
-def _save_merged(shards: Path, base: str, folder: Path, dtype: str, trust_remote_code: bool) -> None:
-    with tempfile.TemporaryDirectory(dir=folder.parent) as unpacked:
-        weights, adapter = unpack_checkpoint(shards, base, Path(unpacked), trust_remote_code)
-        model = load_model(weights, torch.float32, trust_remote_code)
-        if adapter:
-            model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
-        model.to(getattr(torch, dtype)).save_pretrained(folder)
 
 
 def _note(checkpoint: Checkpoint) -> dict[str, Any]:

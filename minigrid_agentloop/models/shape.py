@@ -1,6 +1,5 @@
 """A model's sizes, found without its weights."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,18 +21,12 @@ class ModelShape:
 
     @classmethod
     def of(cls, architecture: Any, trust_remote_code: bool = False) -> Self:
-        """Build the model on the meta device, where tensors have shapes and no data."""
         import torch  # not every command that checks a machine has it
-        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-        sees = type(architecture) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        from minigrid_agentloop.sampler.loading import empty_model
+
         try:
-            with torch.device("meta"):
-                # transformers writes into the config, and would import any attention kernel that it names.
-                model = loader.from_config(
-                    deepcopy(architecture), trust_remote_code=trust_remote_code, attn_implementation="eager"
-                )
+            model = empty_model(architecture, trust_remote_code)
         except (ValueError, ImportError) as error:
             raise ConfigError(
                 f"A {architecture.model_type} model cannot be built as a language model ({one_line(error, 120)}). "

@@ -17,11 +17,18 @@ from typing import Any
 
 import torch
 import torch.distributed.tensor  # adds DTensor's classes to the names that torch holds safe
-from peft import LoraConfig
 from safetensors.torch import save_file
 
 from minigrid_agentloop.errors import ConfigError, one_line
-from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
+from minigrid_agentloop.sampler.adapters import adapter_config, adapter_tensors
+from minigrid_agentloop.sampler.loading import (
+    empty_model,
+    has_vision_tower,
+    load_model,
+    read_architecture,
+    save_model,
+    save_tokenizer,
+)
 from minigrid_agentloop.storage.checkpoints import last_checkpoint
 
 # Beyond the names that `torch.load` allows with `weights_only`.
@@ -53,17 +60,17 @@ def unpack_checkpoint(
     verl's own merger would drop the adapter.
     """
     weights = read_weights(checkpoint)
-    adapter = {name.replace(".default.", "."): tensor for name, tensor in weights.items() if ".lora_" in name}
-    if not adapter:
+    if not any(".lora_" in name for name in weights):
         model = load_model(base_model, torch.float32, trust_remote_code)
         model.load_state_dict(weights)
-        model.save_pretrained(target)
-        if is_vision_model(base_model, trust_remote_code):  # vLLM looks for the processor beside the weights
-            load_tokenizer(base_model, True, trust_remote_code).save_pretrained(target)
+        save_model(model, target)
+        if has_vision_tower(model.config):
+            save_tokenizer(base_model, target, True, trust_remote_code)
         return str(target), None
     lora = json.loads((checkpoint / "lora_train_meta.json").read_text())
-    modules = sorted({name.partition(".lora_")[0].removeprefix("base_model.model.") for name in adapter})
-    config = LoraConfig(r=lora["r"], lora_alpha=lora["lora_alpha"], target_modules=modules, task_type="CAUSAL_LM")
+    base = empty_model(read_architecture(base_model, trust_remote_code), trust_remote_code)
+    adapter = adapter_tensors(weights, base)
+    config = adapter_config(adapter, base, lora["r"], lora["lora_alpha"])
     config.base_model_name_or_path = base_model
     config.save_pretrained(str(target))
     save_file(adapter, target / "adapter_model.safetensors")

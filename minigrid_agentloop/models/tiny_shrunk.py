@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
 from minigrid_agentloop.config.settings import Settings
@@ -18,7 +17,7 @@ from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.sequences import TokenSequence, to_sequences
 from minigrid_agentloop.episode.types import Episode
 from minigrid_agentloop.files import new_folder
-from minigrid_agentloop.sampler.loading import VISION_MODELS
+from minigrid_agentloop.sampler.loading import model_class
 from minigrid_agentloop.sampler.vision import Vision
 
 _LESSONS = 80  # few, so that some replies stay invalid and rewards differ even on a level that is never won
@@ -33,8 +32,7 @@ def make_shrunk_model(
     torch.set_num_threads(1)  # at this size more threads only wait for each other
     logging.disable_progress_bar()
     published_dtype = architecture.dtype or torch.float32
-    kind = AutoModelForImageTextToText if architecture.model_type in VISION_MODELS else AutoModelForCausalLM
-    model = kind.from_config(architecture, dtype=torch.float32, trust_remote_code=trusted)
+    model = model_class(architecture).from_config(architecture, dtype=torch.float32, trust_remote_code=trusted)
 
     prompt_format = PromptFormat(settings, tokenizer)
     vision = Vision(tokenizer, model.model) if settings.env.has_pictures else None

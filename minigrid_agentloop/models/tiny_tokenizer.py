@@ -50,7 +50,7 @@ def make_tokenizer(episodes: list[Episode], settings: Settings) -> Any:
     wording = PromptFormat(settings)
     sees = settings.tiny.sees
     attempts = [attempt for episode in episodes for attempt in episode.attempts]
-    texts = [f"{wording.instructions}\n{heading(attempt)}" for attempt in attempts]
+    texts = [f"{wording.for_level(attempt.level_rules).instructions}\n{heading(attempt)}" for attempt in attempts]
     texts += [f" {tool['function']['name']}" for tool in wording.tools]
     texts += [text for attempt in attempts for turn in attempt.turns for text in (turn.observation, turn.reply.text)]
     texts += [attempt.rewrite.request for attempt in attempts if attempt.rewrite]

@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import load_peft_weights
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.pictures import open_picture
@@ -13,8 +14,9 @@ from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.constrained import Drawn, choose
 from minigrid_agentloop.policies.sampling import prompt_seed, read_reply
+from minigrid_agentloop.sampler.adapters import load_adapter, merge
 from minigrid_agentloop.sampler.decoding import BatchDecoder, Request
-from minigrid_agentloop.sampler.loading import VISION_MODELS, is_vision_model, load_model
+from minigrid_agentloop.sampler.loading import VISION_MODELS, has_vision_tower, model_class, read_architecture
 
 _BATCH_TOKENS = 16384
 
@@ -26,16 +28,20 @@ class HfPolicy:
         self._settings = settings
         on_gpu = torch.cuda.is_available()
         trusted = settings.eval.trust_remote_code
-        if settings.env.has_pictures and not is_vision_model(model_path, trusted):
+        architecture = read_architecture(model_path, trusted)
+        if settings.env.has_pictures and architecture.model_type not in VISION_MODELS:
             raise ConfigError(
                 f"The transformers sampler shows pictures to these types of model: {', '.join(VISION_MODELS)}. "
                 "For this one, set minigrid.eval.policy=vllm or openai."
             )
-        model = load_model(model_path, "auto" if on_gpu else torch.float32, trusted)
+        kind = model_class(architecture)
+        if adapter and not settings.env.has_pictures and _is_for_the_text_only_class(adapter, architecture):
+            kind = AutoModelForCausalLM
+        model = kind.from_pretrained(model_path, dtype="auto" if on_gpu else torch.float32, trust_remote_code=trusted)
         if adapter:
-            model = PeftModel.from_pretrained(model, adapter)
+            model = load_adapter(model, adapter)
             # Merging saves time, but in 16 bits it would round a small update away.
-            model = model if on_gpu else model.merge_and_unload()
+            model = model if on_gpu else merge(model)
         model = model.to("cuda" if on_gpu else "cpu").eval()
         self._decoder = BatchDecoder(model, _BATCH_TOKENS, processor=self._codec.processor)
 
@@ -61,3 +67,10 @@ class HfPolicy:
             **limits,
         )
         return await self._decoder.complete(request)
+
+
+def _is_for_the_text_only_class(adapter: str, architecture: Any) -> bool:
+    """Other trainers leave a vision tower out, and with it `language_model` in the names of the layers."""
+    if not has_vision_tower(architecture) or type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    return not any(".language_model." in name for name in load_peft_weights(adapter, device="cpu"))

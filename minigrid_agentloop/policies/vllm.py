@@ -17,7 +17,7 @@ from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
-from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, suggest
+from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, one_line, suggest
 from minigrid_agentloop.policies.constrained import Drawn, choose
 from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed, read_reply
 from minigrid_agentloop.policies.vllm_process import cause_of, output_to
@@ -38,6 +38,7 @@ def engine_arguments(model_path: str, adapter: str | None, settings: Settings) -
     options: dict[str, Any] = {
         "max_model_len": settings.context.max_tokens,
         "trust_remote_code": trusted,
+        "language_model_only": not settings.env.has_pictures,  # a vision tower would only take memory
         "logprobs_mode": "processed_logprobs",  # as in verl; the default would need nvcc to build a sampler
         "worker_extension_cls": f"{TidyWorker.__module__}.{TidyWorker.__name__}",
     }
@@ -113,7 +114,24 @@ class VllmPolicy:
 
     async def __aenter__(self) -> Self:
         await self._engine.collective_rpc("unlink_shared_memory")
+        if self._lora and (misfit := await self._add_adapter()):
+            self._engine.shutdown()
+            raise ConfigError(
+                f"vLLM cannot use all of the adapter ({misfit}). Check that it was made for this model. Else set "
+                "minigrid.eval.policy=hf, or evaluate a merged export."
+            )
         return self
+
+    async def _add_adapter(self) -> str | None:
+        """Return what does not fit."""
+        try:
+            await self._engine.add_lora(self._lora)
+        except Exception as error:  # it comes from another process, as a plain Exception
+            return one_line(error, 300)
+        for unplaced in await self._engine.collective_rpc("unplaced_adapter_layers"):
+            if unplaced:
+                return f"it has no place for {unplaced[0]}"
+        return None
 
     async def __aexit__(self, *_: object) -> None:
         self._engine.shutdown()

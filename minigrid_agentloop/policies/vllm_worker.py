@@ -1,4 +1,4 @@
-"""What runs inside vLLM's workers, so that they leave nothing behind and open no port to other machines."""
+"""What runs inside vLLM's workers, so that they leave nothing behind, open no port and drop no weights."""
 
 import os
 import signal
@@ -38,6 +38,16 @@ class TidyWorker:
         self._store = TCPStore(
             address.hostname, address.port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
         )
+
+    def unplaced_adapter_layers(self) -> list[str]:
+        """Those with an update for which the model has no layer. vLLM passes over them in silence."""
+        loras = self.model_runner.lora_manager._adapter_manager  # type: ignore[attr-defined]
+        unplaced = []
+        for adapter in loras.list_adapters().values():
+            for name, layer in adapter.loras.items():
+                if name not in loras.modules and layer.lora_b.any():
+                    unplaced.append(name)
+        return unplaced
 
     def unlink_shared_memory(self) -> None:
         """Call it once all processes have attached. The kernel then frees the segments however those end."""

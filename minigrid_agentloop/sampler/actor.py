@@ -7,10 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import get_peft_model, set_peft_model_state_dict
 
+from minigrid_agentloop.sampler.adapters import adapter_config, untie
 from minigrid_agentloop.sampler.decoding import BatchDecoder, Request
-from minigrid_agentloop.sampler.loading import is_vision_model, load_model, load_tokenizer
+from minigrid_agentloop.sampler.loading import VISION_MODELS, load_model, load_tokenizer
 
 _OPTIONS = {
     *("prompt_ids", "pictures", "episode", "max_tokens", "stop_token_ids", "allowed_token_ids"),
@@ -30,7 +31,7 @@ class Sampling:
 class Sampler:
     def __init__(self, model_path: str, trust_remote_code: bool, sampling: Sampling) -> None:
         model = load_model(model_path, torch.float32, trust_remote_code).eval()
-        sees = is_vision_model(model_path, trust_remote_code)
+        sees = model.config.model_type in VISION_MODELS
         processor = load_tokenizer(model_path, True, trust_remote_code) if sees else None
         self._decoder = BatchDecoder(model, sampling.max_batch_tokens, processor=processor)
         self._defaults: dict[str, Any] = {"max_tokens": sampling.max_tokens, "stop_token_ids": sampling.stop_token_ids}
@@ -44,29 +45,41 @@ class Sampler:
             self._version = version
 
     def _load(self, weights: dict[str, torch.Tensor], lora: dict[str, Any] | None) -> None:
-        model = self._decoder.model
         self._decoder.forget()
         self._times_asked.clear()
         if lora is None:
-            model.load_state_dict(weights)
+            self._load_whole(weights)
         else:
-            # Merged, a forward pass costs what the base model's does.
-            if hasattr(model, "peft_config"):
-                self._unmerge(model)
-            else:
-                model = self._decoder.model = get_peft_model(model, LoraConfig(**lora)).eval()
-                self._base = {
-                    name: p.detach().clone() for name, p in model.named_parameters() if ".base_layer." in name
-                }
-            unexpected = set_peft_model_state_dict(model, weights).unexpected_keys
-            expected = sum(".lora_" in name for name, _ in model.named_parameters())
-            if unexpected or len(weights) != expected:
-                raise RuntimeError(f"Got {len(weights)} adapter tensors for {expected}; unknown ones: {unexpected[:3]}")
-            model.merge_adapter()
+            self._load_adapter({name: tensor for name, tensor in weights.items() if ".lora_" in name}, lora)
 
-    def _unmerge(self, model: Any) -> None:
-        model.unmerge_adapter()
-        model.load_state_dict(self._base, strict=False)  # subtracting alone would leave rounding errors to pile up
+    def _load_whole(self, weights: dict[str, torch.Tensor]) -> None:
+        model = self._decoder.model
+        if weights.keys() != model.state_dict().keys():  # verl sends experts one by one, as files hold them
+            read, report = type(model).from_pretrained(
+                None, config=model.config, state_dict=weights, output_loading_info=True
+            )
+            weights = {name: each for name, each in read.state_dict().items() if name not in report["missing_keys"]}
+        model.load_state_dict(weights)
+
+    def _load_adapter(self, tensors: dict[str, torch.Tensor], lora: dict[str, Any]) -> None:
+        model = self._decoder.model
+        if hasattr(model, "peft_config"):
+            model.unmerge_adapter()
+            model.load_state_dict(self._base, strict=False)  # subtracting alone would leave rounding errors to pile up
+        else:
+            config = adapter_config(tensors, model, lora["r"], lora["lora_alpha"])
+            model = self._decoder.model = get_peft_model(model, config).eval()
+            untie(model)
+            self._base = {
+                name: each.detach().clone()
+                for name, each in model.named_parameters()
+                if ".base_layer." in name and ".lora_" not in name
+            }
+        unexpected = set_peft_model_state_dict(model, tensors).unexpected_keys
+        expected = sum(".lora_" in name for name, _ in model.named_parameters())
+        if unexpected or len(tensors) != expected:
+            raise RuntimeError(f"Got {len(tensors)} adapter tensors for {expected}; unknown ones: {unexpected[:3]}")
+        model.merge_adapter()  # so that a forward pass costs what the base model's does
 
     async def generate_batch(self, batch: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """For our own client. Return the fields of a `TokenOutput` for each."""

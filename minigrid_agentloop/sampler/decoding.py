@@ -4,12 +4,14 @@ import asyncio
 import random
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any
 
 import torch
 from PIL import Image
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.sampler.allowed import keep_allowed, rule_out
 from minigrid_agentloop.sampler.loading import placeholder_ids
 from minigrid_agentloop.sampler.prefix_cache import PrefixCache, batch_of
@@ -54,8 +56,14 @@ class BatchDecoder:
     """Whoever changes the model's weights must call `forget`."""
 
     def __init__(self, model: Any, max_batch_tokens: int, max_cache_bytes: int = 2**30, processor: Any = None) -> None:
+        base = model.get_base_model() if hasattr(model, "peft_config") else model
+        if "past_key_values" not in signature(base.forward).parameters:
+            raise ConfigError(
+                f"The transformers sampler needs a cache of keys and values, and a {model.config.model_type} model "
+                "has none. Evaluate it with minigrid.eval.policy=vllm or openai."
+            )
         self.model = model
-        self._vision = processor and Vision(processor, getattr(model, "get_base_model", lambda: model)().base_model)
+        self._vision = processor and Vision(processor, base.base_model)
         self._never_sampled = placeholder_ids(model.config)
         self._prefixes = PrefixCache(max_cache_bytes)
         # A greedy policy that is stuck asks the same thing until its cap.

@@ -1,11 +1,12 @@
 """verl's FSDP2 engine as every recipe uses it, on a GPU or a CPU. `model.external_lib` names this module.
 
-verl has no settings for these changes, so each override says why it is there. The arithmetic is in `scoring.py` and
-`prefix_tree.py`.
+verl has no settings for these changes, so each override says why it is there. The arithmetic is in `scoring.py`,
+`prefix_tree.py` and `packing.py`.
 """
 
 import gc
 from collections.abc import Iterator
+from copy import copy
 from itertools import pairwise
 from typing import Any
 
@@ -13,17 +14,23 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nested import nested_tensor_from_jagged
 from verl.utils.device import get_device_id
+from verl.utils.fs import copy_to_local
 from verl.utils.fsdp_utils import merged_lora_context, normalize_peft_param_name, offload_fsdp_model_to_cpu
 from verl.utils.model import convert_weight_keys
 from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data, index_select_tensor_dict
 from verl.utils.torch_dtypes import PrecisionType
+from verl.utils.ulysses import set_ulysses_sequence_parallel_group
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
+from verl.workers.engine.fsdp.utils import unfuse_moe_params
 from verl.workers.engine.utils import postprocess_batch_func
 
-import minigrid_agentloop.training.patches  # noqa: F401  (importing applies them)
+from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.sampler import adapters
 from minigrid_agentloop.sampler.loading import placeholder_ids
 from minigrid_agentloop.training import prefix_tree
 from minigrid_agentloop.training.checkpoint_manager import CheckpointManager
+from minigrid_agentloop.training.packing import PackingTrial, alike_in_length
+from minigrid_agentloop.training.patches import POSITION_ROWS  # importing applies the patches
 from minigrid_agentloop.training.scoring import ScoredPositions, entropy
 from minigrid_agentloop.training.signals import COMPUTED_TOKENS, ROW, SCORES, SHARE_PREFIXES, SINGLE_PASS
 
@@ -42,15 +49,49 @@ class Engine(FSDPEngineWithLMHead):
             trust_remote_code=self.model_config.trust_remote_code,
         )
         self._own_attention = self.module.config._attn_implementation
+        self._try_packing()
         gc.collect()
         gc.freeze()  # verl collects garbage at each weight sync, and would walk all that it has imported
+
+    def _try_packing(self) -> None:
+        """verl packs the sequences of any model, also where one then leaks into the next."""
+        self._must_pad = False
+        self._can_share = prefix_tree.can_share_prefixes(self.module.config)
+        if not self.use_remove_padding and not self._can_share:
+            return
+        has_positions_in_space = hasattr(self.model_config.processor, "get_rope_index")
+        position_rows = POSITION_ROWS if has_positions_in_space else None
+        with self.eval_mode():
+            set_ulysses_sequence_parallel_group(None)  # each rank tries whole sequences
+            trial = PackingTrial(self.module, get_device_id(), self._autocast_dtype, position_rows)
+            if self.use_remove_padding:
+                self._must_pad = self._on_any_rank(trial.packed_error(self.pass_packed_cu_seqlens) > trial.tolerance)
+            if self._can_share:
+                self._can_share = not self._on_any_rank(trial.shared_error() > trial.tolerance)
+            self.module.reshard()
+        if self._must_pad and self.use_ulysses_sp:
+            raise ConfigError("This model cannot keep packed sequences apart. Set ulysses_sequence_parallel_size=1.")
+        if self._must_pad:
+            print("This model cannot keep packed sequences apart, so they are padded.", flush=True)
 
     def _build_lora_module(self, module: Any) -> Any:
         """Hold the frozen weights in the type that FSDP would cast them to for each pass. The adapter keeps its own.
 
         verl has one type for both: fp32 doubles the base model's memory, and bf16 rounds small updates away.
         """
+        config = self.model_config
+        if config.target_modules == "all-linear":
+            self.model_config = copy(config)
+            vars(self.model_config)["target_modules"] = adapters.linear_layers(module)  # the field is frozen
         module = super()._build_lora_module(module)
+        self.model_config = config
+        if config.lora_adapter_path:
+            adapters.check_adapter_to_train(module, copy_to_local(config.lora_adapter_path))
+        if config.lora.get("merge") and adapters.adapts_tied_weights(module):
+            raise ConfigError(
+                "An adapter on a tied head or its embeddings cannot be merged for the sampler, which has one matrix "
+                "for both. Set actor_rollout_ref.model.lora.merge=false, or take them out of target_modules."
+            )
         computed_in = PrecisionType.to_dtype((self.engine_config.mixed_precision or {}).get("param_dtype", "bf16"))
         for parameter in module.parameters():
             if not parameter.requires_grad:
@@ -63,31 +104,48 @@ class Engine(FSDPEngineWithLMHead):
             weights = convert_weight_keys(normalize_peft_param_name(self.module.state_dict()), self.module)
             for name, weight in weights.items():
                 whole = weight.to(get_device_id()).full_tensor() if isinstance(weight, DTensor) else weight
-                yield name, whole.detach().clone()  # the adapter is taken out again, in place
+                whole = whole.detach().clone()  # the adapter is taken out again, in place
+                yield from unfuse_moe_params([(name, whole)], self.module.config.model_type)  # as vLLM reads experts
         if self.is_param_offload_enabled:
             offload_fsdp_model_to_cpu(self.module)
 
     def _build_lr_scheduler(self, optimizer: Any) -> Any:
-        """verl's constant schedule ignores `zero_indexed_step`, and would take a warm-up's first step at rate 0."""
+        """Without `zero_indexed_step` no step is at rate 0, as a warm-up's first or a cosine's last would be."""
         scheduler = super()._build_lr_scheduler(optimizer)
-        if self.optimizer_config.lr_scheduler_type != "constant" or self.optimizer_config.zero_indexed_step:
+        if self.optimizer_config.zero_indexed_step:
             return scheduler
         factor_at = scheduler.lr_lambdas[0]
-        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor_at(step + 1))
+        start = 0 if self.optimizer_config.lr_scheduler_type == "constant" else -1  # verl's cosine is a step ahead
+
+        def factor(step: int) -> float:
+            """The higher of the schedule's values where the step begins and where it ends."""
+            return max(factor_at(start + step), factor_at(start + step + 1))
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+    def lr_scheduler_step(self) -> float:
+        """Return the rate that was used, which is logged. verl would return the next one."""
+        used = self.lr_scheduler.get_last_lr()[0]
+        super().lr_scheduler_step()
+        return used
 
     def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
-        """Put sequences that begin alike into one micro-batch. verl would deal them out by length alone."""
-        if not self._shares_prefixes(data) or not get_non_tensor_data(data, "use_dynamic_bsz", default=True):
+        """Put sequences that begin alike into one micro-batch, or count their padding. verl would do neither."""
+        if self._must_pad:
+            assign_non_tensor(data, use_remove_padding=False)
+        shares = self._shares_prefixes(data)
+        if not (shares or self._must_pad) or not get_non_tensor_data(data, "use_dynamic_bsz", default=True):
             return super().forward_backward_batch(data, loss_function, forward_only)
         # verl's losses divide by these, so that the micro-batches of all ranks add up to one mean.
         trained_tokens = self._over_ranks(data["loss_mask"].sum().item(), torch.distributed.ReduceOp.SUM)
         assign_non_tensor(data, batch_num_tokens=trained_tokens, dp_size=self.get_data_parallel_size(), sp_size=1)
 
-        sequences = rows_of(data["input_ids"])
-        most_tokens = data["max_token_len_per_gpu"]
-        needed_here = len(prefix_tree.alike_together(sequences, most_tokens))
-        passes = self._over_ranks(needed_here, torch.distributed.ReduceOp.MAX)  # FSDP's ranks move in step
-        parts = prefix_tree.alike_together(sequences, most_tokens, at_least=passes)
+        deal = prefix_tree.alike_together if shares else alike_in_length
+        parts = deal(rows_of(data["input_ids"]), data["max_token_len_per_gpu"])
+        passes = self._over_ranks(len(parts), torch.distributed.ReduceOp.MAX)  # FSDP's ranks move in step
+        while len(parts) < passes:
+            fullest = max(parts, key=len)
+            parts.append([fullest.pop()])
 
         outputs = []
         for part in parts:
@@ -180,10 +238,15 @@ class Engine(FSDPEngineWithLMHead):
         torch.distributed.all_reduce(result, operation, self.get_data_parallel_group())
         return result.item()
 
+    def _on_any_rank(self, is_so: bool) -> bool:
+        flag = torch.tensor(int(is_so), device=get_device_id())
+        torch.distributed.all_reduce(flag)
+        return bool(flag)
+
     def _shares_prefixes(self, batch: Any) -> bool:
         if not get_non_tensor_data(batch, SHARE_PREFIXES, default=False):
             return False
-        return prefix_tree.can_share_prefixes(self.module.config) and not self._needs_every_position(batch)
+        return self._can_share and not self._needs_every_position(batch)
 
     def _needs_every_position(self, micro_batch: Any) -> bool:
         """These options of verl's go through its own code."""

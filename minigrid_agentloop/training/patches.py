@@ -17,7 +17,7 @@ from verl.workers.engine import base
 
 from minigrid_agentloop.files import is_installed
 
-_POSITION_ROWS = 4  # a token's place in the text, and a picture's time, height and width
+POSITION_ROWS = 4  # a token's place in the text, and a picture's time, height and width
 
 
 def fix_position_ids(data: Any) -> None:
@@ -29,8 +29,8 @@ def fix_position_ids(data: Any) -> None:
     """
     ids = data.get("position_ids", None)
     is_of_a_vision_model = ids is not None and ids.is_nested and ids.dim() == 3
-    if is_of_a_vision_model and len(ids.values()) == ids.offsets()[-1] == _POSITION_ROWS * len(data):
-        sequences = list(ids.values().split(_POSITION_ROWS))
+    if is_of_a_vision_model and len(ids.values()) == ids.offsets()[-1] == POSITION_ROWS * len(data):
+        sequences = list(ids.values().split(POSITION_ROWS))
         data["position_ids"] = tensordict_utils.nested_tensor_from_tensor_list(sequences)
     tensordict_utils.maybe_fix_3d_position_ids(data)
 

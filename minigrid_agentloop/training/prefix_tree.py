@@ -19,11 +19,12 @@ _FEW_TOKENS = 32  # so much padding costs less than another call
 
 
 def can_share_prefixes(model_config: Any) -> bool:
+    """The tree has plain causal attention. A trial on short sequences would not show a window or a score cap."""
     return model_config.model_type in _PLAIN_ATTENTION and not getattr(model_config, "sliding_window", None)
 
 
-def alike_together(sequences: list[list[int]], most_tokens: int, at_least: int = 1) -> list[list[int]]:
-    """Deal the sequences' numbers into as few micro-batches as will hold them, and no fewer than `at_least`."""
+def alike_together(sequences: list[list[int]], most_tokens: int) -> list[list[int]]:
+    """Deal the sequences' numbers into as few micro-batches as will hold them."""
     parts: list[list[int]] = []
     room = 0
     for number in sorted(range(len(sequences)), key=sequences.__getitem__):
@@ -32,9 +33,6 @@ def alike_together(sequences: list[list[int]], most_tokens: int, at_least: int =
             room = most_tokens
         parts[-1].append(number)
         room -= len(sequences[number])
-    while len(parts) < at_least:
-        fullest = max(parts, key=len)
-        parts.append([fullest.pop()])
     return parts
 
 

@@ -12,6 +12,7 @@ import ray
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
+from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.vllm_process import own_the_engine
 from minigrid_agentloop.policies.vllm_worker import TidyWorker
 
@@ -21,6 +22,14 @@ class WorkerExtension(vLLMColocateWorkerExtension, TidyWorker):
         worker = super().__new__(cls, **arguments)
         worker.keep_store_on_loopback(**arguments)  # verl's `__new__` passes no arguments on to ours
         return worker
+
+    def _update_weights(self, weights: Any, peft_config: Any, base_sync_done: bool) -> None:
+        super()._update_weights(weights, peft_config, base_sync_done)
+        if peft_config and base_sync_done and (unplaced := self.unplaced_adapter_layers()):
+            raise ConfigError(
+                f"vLLM has no place for the adapter on {unplaced[0]}. Take that layer out of "
+                "actor_rollout_ref.model.target_modules, or set actor_rollout_ref.model.lora.merge=true."
+            )
 
 
 class Server(vLLMHttpServer):

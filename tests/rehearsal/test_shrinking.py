@@ -46,6 +46,12 @@ VISION_MODELS = {
         "vision_config": {"depth": 24, "hidden_size": 1024, "out_hidden_size": 2560},
         "tie_word_embeddings": True,
     },
+    "qwen3_5": {
+        "text_config": sizes(
+            2560, 9216, 32, 16, 4, head_dim=256, rope_parameters=multimodal_rope([11, 11, 10], mrope_interleaved=True)
+        ),
+        "tie_word_embeddings": True,
+    },
     "qwen2_5_vl": {"text_config": sizes(3584, 18944, 28, 28, 4, rope_parameters=multimodal_rope([16, 24, 24]))},
     "qwen2_vl": {"text_config": sizes(3584, 18944, 28, 28, 4, rope_parameters=multimodal_rope([16, 24, 24]))},
 }
@@ -104,10 +110,10 @@ def test_a_vision_model_reads_the_patches_of_its_own_processor(kind, tmp_path):
 
 
 def test_what_cannot_be_rehearsed_is_refused_with_a_way_out():
-    for name in ("Qwen3-4B", "Qwen2.5-7B", "Llama-3.1-8B"):
-        check_vllm_runs_on_a_cpu(published(name))
-    for name, lacking in {"Qwen3-30B-A3B": "experts", "Mixtral-8x7B": "experts", "gemma-3-1b": "attention"}.items():
+    for architecture in (*map(published, TEXT_MODELS), AutoConfig.for_model("qwen3_5")):
+        check_vllm_runs_on_a_cpu(architecture)
+    for kind, lacking in {"gemma2": "a cap on", "deepseek_v3": "latent", "llama4": "chunked_attention"}.items():
         with pytest.raises(ConfigError, match=rf"{lacking}.*minigrid\.tiny\.architecture=qwen3"):
-            check_vllm_runs_on_a_cpu(published(name))
+            check_vllm_runs_on_a_cpu(AutoConfig.for_model(kind))
     with pytest.raises(ConfigError, match="gpt2 cannot be shrunk"):
         shrink(AutoConfig.for_model("gpt2"), TinySettings())

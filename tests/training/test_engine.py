@@ -13,17 +13,18 @@ MODEL = Path(__file__).parents[1] / "stored/torch-2.13/tiny-model"
 FP32 = {"param_dtype": "fp32", "reduce_dtype": "fp32", "buffer_dtype": "fp32"}
 
 
-def build(kind, packed, precision):
+def build(kind, packed, precision, model=None, schedule=None):
     import torch
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
 
     torch.manual_seed(0)
-    attention = {"attn_implementation": "sdpa"}
+    model = {"path": str(MODEL), "lora_rank": 4, "override_config": {"attn_implementation": "sdpa"}} | (model or {})
+    schedule = {"lr_warmup_steps": 5, "total_training_steps": 9} | (schedule or {})
     engine = kind(
-        HFModelConfig(path=str(MODEL), lora_rank=4, use_remove_padding=packed, override_config=attention),
+        HFModelConfig(use_remove_padding=packed, **model),
         FSDPEngineConfig(strategy="fsdp2", use_torch_compile=False, mixed_precision=precision),
-        FSDPOptimizerConfig(lr=1.0, lr_warmup_steps=5, total_training_steps=9, zero_indexed_step=False),
+        FSDPOptimizerConfig(lr=1.0, zero_indexed_step=False, **schedule),
         CheckpointConfig(),
     )
     engine.initialize()
@@ -110,6 +111,66 @@ def merging_error(engine):
     return [error.abs().max().item() for error in errors]
 
 
+def rates(engine, steps):
+    """Those that the optimizer has at each step, and those that are reported for the steps."""
+    pairs = [(engine.optimizer.param_groups[0]["lr"], engine.lr_scheduler_step()) for _ in range(steps)]
+    return list(zip(*pairs, strict=True))
+
+
+def packing_error(engine, model):
+    """How far the log-probs of a batch that asks for packing are from those of each sequence alone."""
+    import torch
+    from verl.utils.tensordict_utils import get_tensordict
+
+    from minigrid_agentloop.sampler.allowed import rule_out
+    from minigrid_agentloop.sampler.loading import placeholder_ids
+
+    rows = [torch.arange(length, 2 * length) for length in (9, 30, 5, 12)]
+    columns = {"input_ids": rows, "position_ids": [row - row[0] for row in rows]}
+    columns["loss_mask"] = [torch.ones(len(row) - 1).long() for row in rows]
+    batch = get_tensordict(
+        {name: torch.nested.nested_tensor(column, layout=torch.jagged) for name, column in columns.items()},
+        {"temperature": 1.0, "max_token_len_per_gpu": 40, "use_remove_padding": True},
+    )
+    errors = []
+    for row, ours in zip(rows, engine.infer_batch(batch)["model_output"]["log_probs"].unbind(), strict=True):
+        alone = rule_out(model(input_ids=row[None], use_cache=False).logits[0, :-1], placeholder_ids(model.config))
+        errors.append((ours[:-1] - alone.log_softmax(-1).gather(1, row[1:, None])[:, 0]).abs().max().item())
+    return max(errors)
+
+
+def other_families(folder):
+    from minigrid_agentloop.errors import ConfigError
+    from minigrid_agentloop.training.engine import Engine
+    from tests.support.families import save_family, with_random_adapter
+
+    found = {}
+    for family in ("hybrid", "experts", "tied"):
+        model = save_family(family, folder / family)
+        path = {"path": str(folder / family)}
+        in_16_bits = build(Engine, True, None, path)
+        engine = build(Engine, True, FP32, path)
+        found[family] = {"pads": [engine._must_pad, in_16_bits._must_pad], "error": packing_error(engine, model)}
+        found[family]["shares"] = [engine._can_share, in_16_bits._can_share]
+        found[family]["trained"] = [name for name, each in engine.module.named_parameters() if each.requires_grad]
+        engine._must_pad = False
+        found[family]["error if packed"] = packing_error(engine, model)
+
+    with_random_adapter(model, ["q_proj"]).save_pretrained(folder / "plain")
+    with_random_adapter(model.base_model, ["k_proj"]).save_pretrained(folder / "misnamed")
+    with_random_adapter(save_family("tied", folder / "tied"), ["q_proj"], use_rslora=True).save_pretrained(
+        folder / "rs"
+    )
+    options = {name: {"lora_adapter_path": str(folder / name)} for name in ("plain", "misnamed", "rs")}
+    options["merged head"] = {"target_modules": ["lm_head"], "lora": {"merge": True}}
+    for name, option in options.items():
+        try:
+            build(Engine, False, FP32, path | option)
+        except ConfigError as error:
+            found[f"refused/{name}"] = str(error)
+    return found
+
+
 def compare(meeting_place):
     import torch
     from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
@@ -133,12 +194,13 @@ def compare(meeting_place):
     engines = {"ours": build(Engine, True, None), "theirs": build(FSDPEngineWithLMHead, True, None)}
     for name, engine in engines.items():
         found[f"{name}/types"] = sorted({(each.requires_grad, str(each.dtype)) for each in engine.module.parameters()})
-        found[f"{name}/rates"] = [
-            engine.optimizer.param_groups[0]["lr"],
-            *(engine.lr_scheduler_step() for _ in range(5)),
-        ]
+        found[f"{name}/rates"] = rates(engine, 6)
+    for steps, warm_up in ((1, 0), (4, 0), (4, 2)):
+        cosine = {"lr_scheduler_type": "cosine", "total_training_steps": steps, "lr_warmup_steps": warm_up}
+        found[f"cosine {steps} {warm_up}"] = rates(build(Engine, False, FP32, schedule=cosine), steps)
     gradients = [scores_and_gradient(engine, **{SHARE_PREFIXES: True})[1] for engine in engines.values()]
     found["bf16"] = torch.cosine_similarity(*gradients, dim=0).item()
+    found |= other_families(Path(meeting_place).parent)
     os.environ.update(VERL_ENGINE_DEVICE="cuda", VERL_ENGINE_VENDOR="nvidia")
     found["on a GPU"] = EngineRegistry.get_engine_cls("language_model", "fsdp2") is Engine
     return found
@@ -146,9 +208,10 @@ def compare(meeting_place):
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    command = [sys.executable, "-P", __file__, tmp_path_factory.mktemp("engine") / "store"]
+    command = [sys.executable, "-m", "tests.training.test_engine", tmp_path_factory.mktemp("engine") / "store"]
     env = os.environ | {"VERL_PLATFORM": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    done = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -178,8 +241,42 @@ def test_merged_weights_reach_a_sampler_unrounded(found):
     assert ours < 1e-5 < theirs and left_behind == 0
 
 
-def test_a_constant_schedules_first_step_is_not_wasted(found):
-    assert found["ours/rates"] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1]) and found["theirs/rates"][0] == 0
+@pytest.mark.parametrize(
+    ("schedule", "wanted"),
+    [
+        ("ours/rates", [0.2, 0.4, 0.6, 0.8, 1, 1]),
+        ("cosine 1 0", [1]),
+        ("cosine 4 0", [1, 0.8536, 0.5, 0.1464]),
+        ("cosine 4 2", [0.5, 1, 1, 0.5]),
+    ],
+)
+def test_no_step_is_at_rate_0_and_each_reports_its_own_rate(found, schedule, wanted):
+    used, reported = found[schedule]
+    assert used == reported == pytest.approx(wanted, abs=1e-4)
+    assert found["theirs/rates"][0][0] == 0
+
+
+def test_a_model_that_leaks_between_packed_sequences_is_padded(found):
+    hybrid = found["hybrid"]
+    assert hybrid["pads"] == [True, True] and hybrid["shares"] == [False, False]
+    assert hybrid["error"] < 1e-5 and hybrid["error if packed"] > 0.01
+
+
+@pytest.mark.parametrize("family", ["experts", "tied"])
+def test_other_models_are_packed_and_share_prefixes(found, family):
+    assert found[family]["pads"] == [False, False] and found[family]["shares"] == [True, True]
+    assert found[family]["error"] < 1e-5
+
+
+def test_all_linear_leaves_the_experts_and_their_router_alone(found):
+    assert {name.split(".")[5] for name in found["experts"]["trained"]} == {"self_attn"}
+
+
+def test_an_adapter_that_would_be_lost_in_part_is_refused_before_training(found):
+    assert "refused/plain" not in found
+    assert "does not fit this model" in found["refused/misnamed"]
+    assert "only plain LoRA" in found["refused/rs"]
+    assert "lora.merge=false" in found["refused/merged head"]
 
 
 def test_verl_would_choose_it_on_an_nvidia_gpu(found):

@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minigrid_agentloop.training.packing import alike_in_length
 from minigrid_agentloop.training.prefix_tree import PrefixTree, alike_together
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=9)
@@ -15,13 +16,11 @@ def test_there_is_a_node_for_each_distinct_prefix_and_they_spell_the_sequences(s
 
 
 @given(SEQUENCES, st.integers(8, 30))
-def test_any_number_of_micro_batches_holds_each_sequence_once_and_each_fits(sequences, limit):
-    fewest = len(alike_together(sequences, limit))
-    for count in range(1, len(sequences) + 1):
-        parts = alike_together(sequences, limit, at_least=count)
-        assert len(parts) == max(count, fewest) and all(parts)
+def test_micro_batches_hold_each_sequence_once_and_each_fits(sequences, limit):
+    for deal, size in ((alike_together, sum), (alike_in_length, lambda lengths: len(lengths) * max(lengths))):
+        parts = deal(sequences, limit)
         assert sorted(number for part in parts for number in part) == list(range(len(sequences)))
-        assert all(sum(len(sequences[number]) for number in part) <= limit for part in parts)
+        assert all(size([len(sequences[number]) for number in part]) <= limit for part in parts)
 
 
 def test_sequences_that_begin_alike_share_a_micro_batch():

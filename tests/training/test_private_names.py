@@ -39,6 +39,7 @@ PRIVATE = {
         "_post_init": ["self", "cuda_visible_devices"],
         "_get_worker_extension_cls": ["self"],
     },
+    f"{OURS}.vllm_replica.WorkerExtension": {"_update_weights": ["self", "weights", "peft_config", "base_sync_done"]},
 }
 
 

@@ -6,10 +6,17 @@ from typing import Any
 from minigrid_agentloop.config.compose import ATTENTION, MODEL, TINY, Config
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.models.shape import ModelShape
-from minigrid_agentloop.models.shrinking import EXPERT_COUNTS, shrink
+from minigrid_agentloop.models.shrinking import shrink
 
 TOKENIZER_FROM = "actor_rollout_ref.model.tokenizer_path"
 ARCHITECTURE_FROM = "actor_rollout_ref.model.hf_config_path"
+_TEXT_ONLY = "actor_rollout_ref.rollout.engine_kwargs.vllm.language_model_only"
+# By the key of a model's config that shows it.
+_NOT_ON_A_CPU = {
+    "attn_logit_softcapping": "a cap on attention scores",
+    "kv_lora_rank": "latent attention",
+    "swiglu_limit": "clamped experts",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ def inspect_model(config: Config, name: str) -> ModelFacts:
         raise ConfigError(f"Cannot load the model {name}: {one_line(error)} Check {MODEL}.") from None
     if is_shrunk(config):
         architecture = shrink(architecture, config.settings.tiny)
+    if not hasattr(architecture.get_text_config(), "num_attention_heads"):
+        raise ConfigError(
+            f"verl cannot train a {architecture.model_type} model, which has no attention. Check {MODEL}."
+        )
     if has_pictures:
         check_trains_on_pictures(architecture.model_type)
     packs_without_flash = model.use_remove_padding and config.get(ATTENTION) != "flash_attention_2"
@@ -68,21 +79,24 @@ def model_name(config: Config) -> str:
 
 def model_values(config: Config, folder: str) -> dict[str, Any]:
     """What tells verl to take the model from this folder. A shrunk model's holds its config and tokenizer too."""
+    values: dict[str, Any] = {MODEL: folder}
     if is_shrunk(config):
-        return {MODEL: folder, ARCHITECTURE_FROM: None, TOKENIZER_FROM: None}
-    return {MODEL: folder}
+        values |= {ARCHITECTURE_FROM: None, TOKENIZER_FROM: None}
+    needs_a_tower = config.settings.env.has_pictures or config.get("reward.num_workers")  # as other loops' tasks may
+    if config.get("actor_rollout_ref.rollout.name") == "vllm" and not needs_a_tower and config.get(_TEXT_ONLY) is None:
+        values[_TEXT_ONLY] = True  # vLLM would load a vision tower, and keep room for its largest input
+    return values
 
 
 def check_vllm_runs_on_a_cpu(architecture: Any) -> None:
     text = architecture.get_text_config()
-    layer_types = getattr(text, "layer_types", None)
-    if any(getattr(text, key, None) for key in EXPERT_COUNTS):
-        lacking = "a mixture of experts"
-    elif set(layer_types or ()) - {"full_attention"} or (not layer_types and getattr(text, "sliding_window", None)):
-        lacking = "attention other than the plain causal kind"
-    else:
-        return
-    raise ConfigError(
-        f"vLLM on a CPU cannot run {lacking}, which this model has. To rehearse everything but the model, "
-        "add minigrid.tiny.architecture=qwen3, or with pictures qwen3_vl."
-    )
+    layers = {"full_attention", "sliding_attention"}
+    if hasattr(text, "linear_num_value_heads") and text.model_type.startswith("qwen"):
+        layers.add("linear_attention")
+    lacking = sorted(set(getattr(text, "layer_types", None) or ()) - layers)
+    lacking += [what for key, what in _NOT_ON_A_CPU.items() if getattr(text, key, None)]
+    if lacking:
+        raise ConfigError(
+            f"vLLM on a CPU cannot run {lacking[0]}, which this model has. To rehearse everything but the model, "
+            "add minigrid.tiny.architecture=qwen3, or with pictures qwen3_vl."
+        )
