@@ -32,8 +32,27 @@ class Answer:
     after: str = ""
 
 
-def is_thought_marker(token: str) -> bool:
-    return bool(_THOUGHT_MARKER.fullmatch(token))
+def has_thought_marker(text: str) -> bool:
+    return bool(_THOUGHT_MARKER.search(text))
+
+
+def open_thought(text: str) -> str:
+    """The mark that opens a thought which `text` leaves unclosed, if there is one."""
+    markers = list(_THOUGHT_MARKER.finditer(text))
+    return markers[-1][0] if markers and markers[-1]["opens"] else ""
+
+
+def split_thought(text: str) -> tuple[str, str]:
+    """All up to the last end of a thought, with the blank lines after it, and the rest."""
+    ends = [marker.end() for marker in _THOUGHT_MARKER.finditer(text) if not marker["opens"]]
+    if not ends:
+        return "", text
+    answer = text[ends[-1] :].lstrip("\n")
+    return text[: len(text) - len(answer)], answer
+
+
+def thought_in(marked: str) -> str:
+    return _THOUGHT_MARKER.sub("", marked).strip()
 
 
 def without_thoughts(reply: str) -> str:

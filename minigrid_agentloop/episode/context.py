@@ -6,13 +6,12 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from minigrid_agentloop.episode.answers import without_thoughts
-from minigrid_agentloop.episode.messages import Chat, assistant_message, estimate_tokens, with_message
+from minigrid_agentloop.episode.messages import BLANK, Chat, assistant_message, estimate_tokens, with_message
 from minigrid_agentloop.episode.prompts import CHARACTERS_PER_TOKEN, PromptFormat, heading
 from minigrid_agentloop.episode.types import Episode, Message, Reply
 from minigrid_agentloop.errors import EpisodeError
 
 _MARGIN = 1.1  # over an endpoint's own count, for text that is denser than what it has counted
-_BLANK = "(nothing)"  # endpoints refuse an empty message
 
 
 @dataclass(slots=True)
@@ -41,19 +40,23 @@ class Context:
     """The conversations of one episode. Call `begin` for each attempt, and then `show` and `add_reply` in turn."""
 
     def __init__(self, prompt_format: PromptFormat) -> None:
+        self._usual_format = prompt_format
         self._format = prompt_format
         self._codec = prompt_format.codec
         self._limits = prompt_format.context
         self._recent: deque[tuple[Message, Reply]] = deque(maxlen=self._limits.keep_turns)
         self._heading = ""
         self._message = Message("")
-        self._awaits_result = False  # of a tool call
+        self._called: str | None = None  # the tool whose result comes next
         self._reply_budget = 0
         self._tokens_per_estimated = 1.0
-        self._tokens_of_tools = sum(len(json.dumps(tool)) for tool in prompt_format.tools) / CHARACTERS_PER_TOKEN
+        self._tokens_of_tools = 0.0
         self._conversation = Conversation([], [])
 
     def begin(self, attempt: Episode) -> None:
+        self._format = self._usual_format.for_level(attempt.level_rules)
+        self._codec = self._format.codec
+        self._tokens_of_tools = sum(len(json.dumps(tool)) for tool in self._format.tools) / CHARACTERS_PER_TOKEN
         self._heading = heading(attempt)
         if not attempt.continues:
             self._recent.clear()
@@ -64,9 +67,9 @@ class Context:
         text = observation.strip()
         usual_budget = self._format.settings.reply_budget
         if not self._codec:
-            text = text if text or picture else _BLANK
+            text = text if text or picture else BLANK
             reply_budget = max(reply_budget or 0, usual_budget)  # an endpoint is never given less than the usual
-        self._message = Message(text, picture, is_tool_result=self._awaits_result)
+        self._message = Message(text, picture, tool=self._called)
         self._reply_budget = reply_budget or usual_budget
         if not self._extend():
             self._conversation = self._start_conversation()
@@ -80,11 +83,11 @@ class Context:
         else:
             if reply.usage and reply.usage[0]:
                 self._tokens_per_estimated = _MARGIN * reply.usage[0] / self._estimate(conversation.messages)
-            reply = replace(reply, text=without_thoughts(reply.text) or _BLANK)  # as a template would trim its history
-        call = self._format.call_in(reply)
-        conversation.messages.append(assistant_message(reply.text, call, len(conversation.messages)))
+            reply = replace(reply, text=without_thoughts(reply.text) or BLANK)  # as a template would trim its history
+        message = assistant_message(reply, self._format.call_in(reply), len(conversation.messages))
+        conversation.messages.append(message)
         self._recent.append((self._message, reply))
-        self._awaits_result = call is not None
+        self._called = message["tool_calls"][0]["function"]["name"] if "tool_calls" in message else None
 
     @property
     def _room_for_prompt(self) -> int:
@@ -141,7 +144,7 @@ class Context:
         messages: Chat = [{"role": "system", "content": self._format.instructions}]
         for message, reply in earlier:
             messages = with_message(messages, message)
-            messages.append(assistant_message(reply.text, self._format.call_in(reply), len(messages)))
+            messages.append(assistant_message(reply, self._format.call_in(reply), len(messages)))
         ids = self._codec.opening(self._format.instructions, earlier, shown[-1]) if self._codec else []
         pictures = [(0, message.picture) for message in shown if message.picture]
         return Conversation(with_message(messages, shown[-1]), ids, pictures=pictures, last_text=shown[-1].text)

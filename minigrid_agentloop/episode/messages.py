@@ -4,9 +4,10 @@ from typing import Any
 
 from minigrid_agentloop.episode.pictures import to_base64
 from minigrid_agentloop.episode.prompts import CHARACTERS_PER_TOKEN
-from minigrid_agentloop.episode.types import Call, Message
+from minigrid_agentloop.episode.types import Call, Message, Reply
 
 Chat = list[dict[str, Any]]
+BLANK = "(nothing)"  # endpoints refuse an empty message
 _TOKENS_AROUND_A_MESSAGE = 8
 _TOKENS_OF_A_CALL = 24
 _TOKENS_OF_A_PICTURE = 256
@@ -17,7 +18,7 @@ def with_message(chat: Chat, message: Message) -> Chat:
     parts: list[dict[str, Any]] = []
     if message.picture:
         parts.append({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{to_base64(message.picture)}"}})
-    if message.is_tool_result:
+    if message.tool is not None:
         call_id = chat[-1]["tool_calls"][0]["id"]
         result = {"role": "tool", "tool_call_id": call_id, "content": message.text or "See the picture."}
         return [*chat, result, {"role": "user", "content": parts}] if parts else [*chat, result]
@@ -26,9 +27,11 @@ def with_message(chat: Chat, message: Message) -> Chat:
     return [*chat, {"role": "user", "content": parts or message.text}]
 
 
-def assistant_message(text: str, call: Call | None, place: int) -> dict[str, Any]:
+def assistant_message(reply: Reply, call: Call | None, place: int) -> dict[str, Any]:
+    if reply.message:
+        return dict(reply.message)
     if call is None:
-        return {"role": "assistant", "content": text}
+        return {"role": "assistant", "content": reply.text}
     function = {"name": call.name, "arguments": call.arguments}
     tool_call = {"id": f"call{place:05d}", "type": "function", "function": function}  # Mistral wants nine characters
     return {"role": "assistant", "content": "", "tool_calls": [tool_call]}
@@ -40,6 +43,7 @@ def estimate_tokens(chat: Chat) -> float:
         total += _TOKENS_AROUND_A_MESSAGE
         if "tool_calls" in message:
             total += _TOKENS_OF_A_CALL
+        total += len(str(message.get("reasoning_content", ""))) / CHARACTERS_PER_TOKEN
         content = message["content"]
         if isinstance(content, str):
             content = [{"text": content}]

@@ -62,6 +62,19 @@ _NOT_MEANT = re.compile(
 _INTENDS = re.compile(
     r"\b(?:needs?|ha(?:ve|s)|want|going|choose|decided?|opt|plan|try|like|time|best|better|is|be):? to \Z"
 )
+# A move is only recalled where its clause speaks of the past, and has not come back to the present before the move.
+_BACK_THEN = re.compile(
+    r"\b(?:ago|last|previous|prior|earlier|recent|recently|formerly|originally|initially|history|recap|recall|"
+    r"remember|just now|back then|(?:until|till|up to|before) (?:now|this|that)|before(?= ?(?:[.,:;]|$)))\b"
+)
+_PAST_VERB = (
+    r"(?!decided|need|proceed)\w{2,}ed|went|gone|took|taken|made|said|told|gave|given|got|had|kept|been|done|sent|ran|"
+    r"led|brought|began|thought|meant"
+)
+_DID = re.compile(rf"\b(?:(?:i|we|you)(?:ve| have)?|having|after)(?: just| then| first| also)? (?:{_PAST_VERB})\b")
+_HAD_EFFECT = re.compile(rf" (?:has |have |just )*(?:{_PAST_VERB})\b")
+_PRESENT = re.compile(r"\b(?:will|ill|shall|lets|should|must|need to|(?<!just )(?<!til )(?<!to )now|next|this time)\b")
+_NEXT = re.compile(r"\b(?:next|so|this (?:time|turn)) ?[:,] (.*)\Z")
 _DECIDED = re.compile(r"\b(?:so|therefore|instead|ill|i will|i choose|lets)\b")
 _LATER = re.compile(r"\b(?:then|after|afterwards|next|later|finally|first|once|before)\b")
 _UNSETTLED = re.compile(r"\b(?:or|wait|actually)\b|/|\?")
@@ -142,7 +155,7 @@ def _plain(text: str) -> str:
 
 def _labelled_answer(text: str) -> Answer | None:
     """What follows the last label. Labelled lines that follow each other are one list."""
-    labels = [label for label in _LABEL.finditer(text) if not re.fullmatch(_RECAP, label["kind"] or "")]
+    labels = [label for label in _LABEL.finditer(text) if not _is_a_recap(text, label)]
     if not labels:
         return None
     text = own_turn(text, labels[0].end())
@@ -159,6 +172,14 @@ def _labelled_answer(text: str) -> Answer | None:
     if "now" in first[0] and not _read_list(answer):
         return None
     return Answer(answer, before=text[: first.start()])
+
+
+def _is_a_recap(text: str, label: re.Match[str]) -> bool:
+    """Such as "valid actions:" and "last turn's action:"."""
+    if label["kind"] in ("next", "final") or "now" in label[0]:
+        return False
+    phrase = re.split(r"[.,:;!?\n]", text[max(0, label.start() - 16) : label.end() - 1])[-1]
+    return bool(re.fullmatch(_RECAP, label["kind"] or "") or _BACK_THEN.search(phrase))
 
 
 def _read_list(line: str) -> list[str]:
@@ -248,6 +269,8 @@ def _read_prose(text: str) -> list[str]:
     if stated and not _LATER.search(text.replace("next", "")) and _read_list(stated[1]):
         return _read_list(stated[1])
     clauses = _firm_clauses(text)
+    if not clauses and (announced := _NEXT.search(text[-80:])):
+        return _read_list(announced[1])
     if not clauses or _OTHER_MOVE.search(clauses[-1][0]):
         return []
     last_clause, last_commands = clauses[-1]
@@ -257,19 +280,25 @@ def _read_prose(text: str) -> list[str]:
 
 
 def _firm_clauses(text: str) -> list[tuple[str, list[str]]]:
-    """Return the clauses that name commands without denying or merely weighing them."""
+    """Return the clauses that name commands without denying, recalling or merely weighing them."""
     clauses = []
     for clause in _CLAUSE_END.split(text):
         commands = [
             command
             for command, pattern in _MENTION.items()
-            if any(not _is_a_purpose(clause, mention.start()) for mention in pattern.finditer(clause))
+            if any(_is_chosen(clause, mention) for mention in pattern.finditer(clause))
         ]
         if commands and not _NOT_MEANT.search(clause):
             clauses.append((clause, commands))
     return clauses
 
 
-def _is_a_purpose(clause: str, start: int) -> bool:
-    lead = clause[max(0, start - 24) : start]
-    return (lead == "to " or lead.endswith((" to ", "\nto "))) and not _INTENDS.search(lead)
+def _is_chosen(clause: str, mention: re.Match[str]) -> bool:
+    lead = clause[max(0, mention.start() - 120) : mention.start()]
+    tail = clause[mention.end() : mention.end() + 32]
+    is_a_purpose = (lead == "to " or lead.endswith((" to ", "\nto "))) and not _INTENDS.search(lead)
+    *before_present, lead = _PRESENT.split(lead)
+    is_recalled = _DID.search(lead) or _BACK_THEN.search(lead)
+    if not before_present:
+        is_recalled = is_recalled or _HAD_EFFECT.match(tail) or _BACK_THEN.search(tail)
+    return not (is_a_purpose or is_recalled)

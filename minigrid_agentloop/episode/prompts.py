@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from minigrid_agentloop.config.hooks import Hook
-from minigrid_agentloop.config.settings import MemorySettings, Settings
+from minigrid_agentloop.config.settings import MemorySettings, PromptSettings, Settings
 from minigrid_agentloop.episode.action_spaces import action_space
 from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.chat import ChatCodec
+from minigrid_agentloop.episode.template import template_arguments
 from minigrid_agentloop.episode.tools import only_call
 from minigrid_agentloop.episode.types import USUAL_RULES, Call, Episode, LevelRules, Observation, Reply, Task
 from minigrid_agentloop.errors import ConfigError, one_line
@@ -36,6 +37,8 @@ class PromptFormat:
         self._by_level = {USUAL_RULES: self}
         self._word_for(USUAL_RULES)
         self.codec = self._make_codec()
+        if self.codec and self.codec.may_think:
+            self.settings = _with_room_to_think(settings)
 
     def for_level(self, level: LevelRules) -> "PromptFormat":
         """The format that tells this level's rules and offers its moves. Levels with like rules share their words."""
@@ -109,7 +112,7 @@ class PromptFormat:
     def _make_codec(self) -> ChatCodec | None:
         if self._tokenizer is None:
             return None
-        options = {"enable_thinking": self.settings.thinking, **self.settings.template_kwargs}
+        options = template_arguments(self._all_settings.prompt)
         if self.tools:
             options["tools"] = self.tools
         return ChatCodec(self._tokenizer, options, self._end_ids, self._all_settings.env.has_pictures)
@@ -119,6 +122,17 @@ class PromptFormat:
         """Loaded on first use, so that what only needs a stored run's words runs none of its code."""
         path = self.settings.observation
         return Hook("prompt.observation", path) if path else None
+
+
+def _with_room_to_think(settings: Settings) -> PromptSettings:
+    """For a model that thinks, asked or not. Unasked, it leaves half of a sequence to the prompt."""
+    prompt = settings.prompt
+    if prompt.thinking or prompt.constrained:
+        return prompt
+    thinking = prompt.model_copy(update={"thinking": True})
+    context = settings.context
+    room = min(thinking.reply_budget, context.max_tokens // 2, context.max_response_tokens or context.max_tokens)
+    return thinking.model_copy(update={"max_reply_tokens": max(room, prompt.reply_budget)})
 
 
 def heading(attempt: Episode) -> str:

@@ -7,7 +7,18 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, Strict, StringConstraints, ValidationError, model_validator
 
-from minigrid_agentloop.episode.types import Episode, Move, Reply, Rewrite, StopReason, Task, Turn
+from minigrid_agentloop.episode.actions import Command
+from minigrid_agentloop.episode.types import (
+    USUAL_RULES,
+    Episode,
+    LevelRules,
+    Move,
+    Reply,
+    Rewrite,
+    StopReason,
+    Task,
+    Turn,
+)
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import read_numbered_jsonl
 
@@ -30,6 +41,8 @@ def to_record(episode: Episode) -> dict[str, Any]:
         "turns": [_turn_fields(turn) for turn in episode.turns],
         "final_observation": episode.final_observation,
     }
+    if episode.level_rules != USUAL_RULES:
+        record["level_rules"] = {"text": episode.level_rules.text, "commands": list(episode.level_rules.commands)}
     return record | _memory_fields(episode)
 
 
@@ -47,6 +60,8 @@ def _turn_fields(turn: Turn) -> dict[str, Any]:
     }
     if turn.info:
         fields["info"] = dict(turn.info)
+    if turn.reply.reasoning:
+        fields["reasoning"] = turn.reply.reasoning
     if turn.reply.probabilities:
         fields["probabilities"] = {action: round(share, 4) for action, share in turn.reply.probabilities.items()}
     return fields
@@ -74,6 +89,8 @@ def _memory_fields(episode: Episode) -> dict[str, Any]:
             "budget": rewrite.budget,
             "notebook": rewrite.notebook,
         }
+        if rewrite.reply.reasoning:
+            fields["rewrite"]["reasoning"] = rewrite.reply.reasoning
     if episode.earlier:
         fields["earlier"] = [to_record(attempt) for attempt in episode.earlier]
     if episode.variant:
@@ -109,9 +126,12 @@ class _Exchange(_Fields):
     cut_off: bool
     trained: bool = True
     probabilities: dict[str, float] | None = None
+    reasoning: str = ""
 
     def to_reply(self) -> Reply:
-        return Reply(self.reply, self.cut_off, trained=self.trained, probabilities=self.probabilities)
+        return Reply(
+            self.reply, self.cut_off, trained=self.trained, probabilities=self.probabilities, reasoning=self.reasoning
+        )
 
 
 class _Turn(_Exchange):
@@ -145,6 +165,14 @@ class _Rewrite(_Exchange):
         return Rewrite(self.request, self.to_reply(), self.budget, self.notebook)
 
 
+class _LevelRules(_Fields):
+    text: str
+    commands: Annotated[list[Command], Field(min_length=1)]
+
+    def to_rules(self) -> LevelRules:
+        return LevelRules(self.text, tuple(self.commands))
+
+
 class _Record(_Fields):
     format_version: int
     level: str
@@ -158,6 +186,7 @@ class _Record(_Fields):
     reward_parts: dict[str, float]
     error: str | None
     layout: str | None = None
+    level_rules: _LevelRules | None = None
     notebook: str | None = None
     rewrite: _Rewrite | None = None
     earlier: "list[_Record]" = Field(default_factory=list)
@@ -188,6 +217,7 @@ class _Record(_Fields):
             variant=self.variant,
             continues=self.continues,
             layout=self.layout,
+            level_rules=self.level_rules.to_rules() if self.level_rules else USUAL_RULES,
         )
 
 

@@ -76,7 +76,6 @@ class Message:
 
     text: str
     picture: bytes | None = None
-    is_tool_result: bool = False
     tool: str | None = None  # where this is a call's result, the name that was called
 
 

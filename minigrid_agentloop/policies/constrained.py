@@ -14,7 +14,6 @@ from minigrid_agentloop.episode.chat import refuse_nan
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import RunError
-from minigrid_agentloop.policies.sampling import read_reply
 
 LEAST_PROBABILITY = 0.001  # less likely actions are not logged, and so cost no request
 Ids = tuple[int, ...]
@@ -39,7 +38,7 @@ async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Rep
         logprobs.append(table[token])
         allowed.append(tree.branches[ids])
         ids += (token,)
-    reply = await read_reply(prompt_format, list(ids), logprobs)
+    reply = codec.decode_reply(list(ids), logprobs)
     probabilities = await tree.probabilities((), 1.0) | {actions[ids]: math.exp(sum(logprobs))}
     return replace(reply, allowed_ids=allowed, probabilities=probabilities)
 

@@ -1,39 +1,54 @@
 """Any endpoint that speaks OpenAI's chat completions. The `openai` package does the retrying."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import httpx
 import openai
-from pydantic import BaseModel, Field, NonNegativeInt
 
 from minigrid_agentloop.config.address import Address, parse_address
 from minigrid_agentloop.config.masking import masked, masked_content
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.episode.action_spaces import action_space
-from minigrid_agentloop.episode.tools import write_call
-from minigrid_agentloop.episode.types import Call, Prompt, Reply
+from minigrid_agentloop.episode.answers import without_thoughts
+from minigrid_agentloop.episode.template import template_arguments
+from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError, MinigridError, RunError, one_line
+from minigrid_agentloop.policies.completions import read_completion
 
 # Reasoning counts against an endpoint's limit, so a limit made for one action would cut every reply off.
 _DEFAULT_REPLY_TOKENS = 2048
+_MOST_REPLY_TOKENS = 16384  # to which that grows for a reply that is all thought
+_LIMITS = ("max_completion_tokens", "max_tokens")
+_BAD_REQUEST = (400, 413, 422)
+# Fields that an endpoint may not take, and the settings that then have no effect.
+_DISPENSABLE = {
+    "chat_template_kwargs": ("prompt.thinking", "prompt.template_kwargs"),
+    "temperature": ("eval.temperature",),
+}
 
 
 def reply_limit(settings: Settings) -> int:
     """The tokens that each request asks for, and that the context must keep free."""
-    for name in ("max_completion_tokens", "max_tokens"):
+    for name in _LIMITS:
         if isinstance(settings.eval.request_args.get(name), int):
             return settings.eval.request_args[name]
     by_default = max(settings.prompt.reply_budget, min(_DEFAULT_REPLY_TOKENS, settings.context.max_tokens // 2))
     return settings.prompt.max_reply_tokens or by_default
 
 
+class _BadRequest(EpisodeError):
+    """The endpoint is well, and will not take this request."""
+
+
 class OpenAiPolicy:
+    """`refused` names the settings that the endpoint would not take, and that replies were sampled without."""
+
     def __init__(self, model: str, key: str | None, settings: Settings, warn: Callable[[str], None]) -> None:
         address = parse_address(settings.eval.base_url or "", key="minigrid.eval.base_url")
+        self.refused: set[str] = set()
+        self._refused_fields: set[str] = set()
         self._key = key
         self._warn = warn
         self._settings = options = settings.eval
@@ -51,9 +66,15 @@ class OpenAiPolicy:
         self._headers["content-type"] = "application/json"
         self._headers["authorization"] = f"Bearer {key}" if key else openai.omit
         # max_tokens comes first: an endpoint that does not want it says so, but its successor may be silently ignored.
-        body = {"model": model, "max_tokens": reply_limit(settings), "temperature": options.temperature}
-        body["tools"] = action_space(settings).tools or None
-        self._body = {name: value for name, value in (body | options.request_args).items() if value is not None}
+        self._body = {"model": model, "max_tokens": reply_limit(settings), "temperature": options.temperature}
+        self._body |= options.request_args
+        given = options.request_args.get("chat_template_kwargs", {})
+        has_say = settings.prompt.thinking or settings.prompt.template_kwargs or "chat_template_kwargs" in self._body
+        if has_say and isinstance(given, dict):
+            prompt = settings.prompt.model_copy(update={"template_kwargs": settings.prompt.template_kwargs | given})
+            self._body["chat_template_kwargs"] = template_arguments(prompt)
+        self._limit = reply_limit(settings)
+        self._limit_is_ours = not (settings.prompt.max_reply_tokens or options.request_args.keys() & _LIMITS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -62,43 +83,58 @@ class OpenAiPolicy:
         await self._client.close()
 
     async def reply(self, prompt: Prompt) -> Reply:
+        limit = max(self._limit, prompt.rewrite_budget or 0)
+        reply = await self._ask(prompt, limit)
+        while self._limit_is_ours and limit < _MOST_REPLY_TOKENS and _was_still_thinking(reply, limit):
+            limit = min(2 * limit, _MOST_REPLY_TOKENS)
+            try:
+                reply = await self._ask(prompt, limit)
+            except _BadRequest:  # the endpoint has no more room
+                break
+        text = masked_content(reply.text, self._key)
+        return replace(reply, text=text, reasoning=masked_content(reply.reasoning, self._key))
+
+    async def _ask(self, prompt: Prompt, limit: int) -> Reply:
+        """A field is given up for good only once a request has gone through without it."""
+        left_out = set(self._refused_fields)
         while True:
-            body: dict[str, Any] = self._body | {"messages": prompt.messages}
-            for name in ("max_tokens", "max_completion_tokens"):
-                if prompt.rewrite_budget and name in body:
-                    body[name] = max(body[name], prompt.rewrite_budget)
-            if prompt.rewrite_budget and "tools" in body:
-                body["tool_choice"] = "none"
+            body = self._request(prompt, limit, left_out)
             try:
                 answer = await self._client.post(
                     "/chat/completions", cast_to=bytes, body=body, options={"headers": self._headers}
                 )
-                reply = _read(answer, with_calls="tools" in body)
-                return replace(reply, text=masked_content(reply.text, self._key))
             except openai.APIStatusError as error:
-                if not self._adapt(error, body):
+                field = _refused_field(error, body)
+                if not field:
                     raise self._explain(error.response.status_code, error.response.text) from None
+                left_out.add(field)
             except openai.APIConnectionError as error:
                 cause = self._quote(str(error.__cause__ or "") or str(error))
                 tries = self._settings.retries + 1
                 raise EpisodeError(f"The endpoint failed {tries} times; the last time: {cause}") from None
+            else:
+                self._give_up(left_out - self._refused_fields)
+                return read_completion(answer, with_calls="tools" in body, turn=prompt.turn)
 
-    def _adapt(self, error: openai.APIStatusError, sent: dict[str, Any]) -> bool:
-        """Stop sending what a reasoning model refuses. A request that was refused earlier may have done so already."""
-        if error.status_code != 400 or error.code not in ("unsupported_parameter", "unsupported_value"):
-            return False
-        if error.param == "max_tokens" and "max_tokens" in sent:
-            if "max_tokens" in self._body:
-                self._body.setdefault("max_completion_tokens", self._body.pop("max_tokens"))
-            return True
-        if error.param == "temperature" and "temperature" in sent:
-            if "temperature" in self._body:
-                self._warn(
-                    f"Warning: the endpoint refuses temperature {self._body.pop('temperature')}, so it is left out. "
-                    "The model samples at its own default, and the result is not greedy."
-                )
-            return True
-        return False
+    def _request(self, prompt: Prompt, limit: int, left_out: set[str]) -> dict[str, Any]:
+        body: dict[str, Any] = {"tools": prompt.tools or None} | self._body | {"messages": prompt.messages}
+        if "max_tokens" in left_out:
+            body.setdefault("max_completion_tokens", limit)
+        body = {name: value for name, value in body.items() if value is not None and name not in left_out}
+        for name in body.keys() & _LIMITS:
+            body[name] = limit
+        if prompt.rewrite_budget and "tools" in body:
+            body["tool_choice"] = "none"
+        return body
+
+    def _give_up(self, fields: set[str]) -> None:
+        self._refused_fields |= fields
+        for field in fields & _DISPENSABLE.keys():
+            self.refused.update(_DISPENSABLE[field])
+            self._warn(
+                f"Warning: the endpoint refuses {field} {self._body[field]}, so the model plays with its own default. "
+                "The result records that."
+            )
 
     def _explain(self, status: int, text: str) -> MinigridError:
         if status in (401, 403):
@@ -106,10 +142,28 @@ class OpenAiPolicy:
         said = f"gave HTTP {status}: {self._quote(text)}"
         if status == 404 or 300 <= status < 400:
             return RunError(f"{self._client.base_url}chat/completions {said} Check the base_url and the model.")
+        if status in _BAD_REQUEST:
+            return _BadRequest(f"The endpoint {said}")
         return EpisodeError(f"The endpoint {said}")
 
     def _quote(self, text: str) -> str:
         return one_line(masked(text, self._key))
+
+
+def _was_still_thinking(reply: Reply, limit: int) -> bool:
+    """When it met our limit, that is, and not the end of the endpoint's window."""
+    met_limit = reply.cut_off and (not reply.usage or reply.usage[1] >= 0.9 * limit)
+    return met_limit and not without_thoughts(reply.text)
+
+
+def _refused_field(error: openai.APIStatusError, body: dict[str, Any]) -> str | None:
+    """Endpoints agree on no code for this, but each names the field. A value out of range is the user's to mend."""
+    if error.status_code not in _BAD_REQUEST or str(error.code).startswith(("invalid_value", "decimal_")):
+        return None
+    if "max_tokens" in body and error.param == "max_tokens" and str(error.code).startswith("unsupported"):
+        return "max_tokens"
+    said = error.param or error.response.text
+    return next((field for field in _DISPENSABLE if field in body and field in said), None)
 
 
 class _Http(httpx.AsyncClient):
@@ -127,70 +181,5 @@ class _Http(httpx.AsyncClient):
         except TimeoutError:
             raise httpx.ReadTimeout(f"no answer within {self._seconds:g} s") from None
         if response.is_success:
-            _read(response.content)
+            read_completion(response.content)
         return response
-
-
-class _Part(BaseModel):
-    text: str = ""
-
-
-class _Function(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] | None = None  # a string by the standard, and an object from some servers
-
-    def to_call(self) -> Call:
-        given = self.arguments or {}
-        return Call(self.name, given if isinstance(given, str) else json.dumps(given))
-
-
-class _ToolCall(BaseModel):
-    function: _Function
-
-
-class _Message(BaseModel):
-    content: str | list[_Part] | None = None
-    tool_calls: list[_ToolCall] | None = None
-    refusal: str | None = None
-
-
-class _Choice(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
-    error: Any = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: NonNegativeInt
-    completion_tokens: NonNegativeInt
-
-
-class _Completion(BaseModel):
-    choices: Annotated[list[_Choice], Field(min_length=1)]
-    error: Any = None
-    usage: Annotated[_Usage | Any, Field(union_mode="left_to_right")] = None  # a bad count does not spoil the reply
-
-
-def _read(answer: bytes, with_calls: bool = False) -> Reply:
-    """An empty text is the model's doing, and costs it a turn. Anything else that holds no text is the endpoint's."""
-    try:
-        completion = _Completion.model_validate(json.loads(answer))
-    except (ValueError, RecursionError):
-        raise httpx.DecodingError("the answer held no completion") from None
-    choice = completion.choices[0]
-    usage = completion.usage
-    message = choice.message
-    cut_off = choice.finish_reason == "length"
-    if choice.finish_reason == "content_filter" or message.refusal:
-        raise httpx.DecodingError("the endpoint withheld the completion")
-    if completion.error or choice.error or choice.finish_reason in ("error", "abort"):
-        raise httpx.DecodingError("the completion was broken off")
-    if "content" not in message.model_fields_set and not (cut_off or message.tool_calls):
-        raise httpx.DecodingError("the answer's message had no content")
-    text = message.content
-    if isinstance(text, list):
-        text = "".join(part.text for part in text)
-    counts = (usage.prompt_tokens, usage.completion_tokens) if isinstance(usage, _Usage) else None
-    calls = tuple(each.function.to_call() for each in message.tool_calls or ()) if with_calls else ()
-    text = "\n".join(filter(None, [text, *map(write_call, calls)]))
-    return Reply(text.encode(errors="replace").decode(), cut_off, usage=counts, calls=calls or None)

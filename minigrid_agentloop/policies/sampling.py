@@ -1,33 +1,14 @@
 """What the samplers of local models have in common."""
 
-import os
 import random
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
-from minigrid_agentloop.files import require
-from minigrid_agentloop.policies.vllm_process import output_to
 
 
 async def read_reply(prompt_format: PromptFormat, ids: Sequence[int], logprobs: Sequence[float] | None) -> Reply:
-    reply = prompt_format.require_codec().decode_reply(ids, logprobs)
-    if not prompt_format.tools:
-        return reply
-    from minigrid_agentloop.policies.tool_parsers import call_reader  # imports verl
-
-    return replace(reply, calls=await call_reader(prompt_format).read(reply.text))
-
-
-async def check_tool_parser(prompt_format: PromptFormat) -> str:
-    """Return the name of the parser that reads this model's calls."""
-    require("verl", "cpu")
-    with output_to(Path(os.devnull)):  # importing verl warns of engines that are not used here
-        from minigrid_agentloop.policies.tool_parsers import call_reader
-
-    return type(await call_reader(prompt_format).parser()).__name__
+    return prompt_format.require_codec().decode_reply(ids, logprobs)
 
 
 def prompt_seed(seed: int, prompt: Prompt) -> int:

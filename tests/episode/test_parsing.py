@@ -80,6 +80,12 @@ commands = st.sampled_from(COMMANDS)
         ("Last step I chose to turn right. Now: forward", FORWARD),
         ("Previous moves:\n- drop\n- toggle\nI will turn left.", LEFT),
         ("Action: drop\nMy earlier action: pickup", "drop"),
+        ("A second ago I went with pickup. Next: left", LEFT),
+        ("Last turn's action: pickup\nI will turn right.", RIGHT),
+        ("I picked up the key a moment ago and will now go forward.", FORWARD),
+        ("I have decided to turn left.", LEFT),
+        ("I turned twice, now go forward.", FORWARD),
+        ("Thought: I saw it two turns ago.\nAction: drop", "drop"),
         ("Action: toggle Observation: it opens. Action: go forward", "toggle"),
     ],
 )
@@ -133,6 +139,7 @@ def test_reads_replies_as_models_write_them(reply, command):
         "turn left\n(the key comes into view)\npickup",
         '[{"action": "turn left"}, {"action": "drop"}]',
         "Earlier I had to go forward.",
+        "Turn left. Next: go forward",
     ],
 )
 def test_does_not_guess(reply):
@@ -184,6 +191,23 @@ def test_the_shared_replies():
 def test_dress_does_not_change_the_answer(meant, case, wrap, before, after):
     reply = before + ", ".join(wrap.format(case(command)) for command in meant) + after
     assert parse_commands(reply, max_actions=5) == meant
+
+
+RECOLLECTIONS = [
+    *("A second ago I went with {}.", "I just played {}.", "My previous move: {}.", "Two turns ago I decided to {}."),
+    *("I've used {} twice.", "{} got me here.", "{} failed.", "Last: {}.", "Before that, {}.", "I picked {} before."),
+    *("History shows {}.", "Having attempted {}, I see more.", "The most recent command is {}.", "You told me to {}."),
+    *("Last turn's action: {}.", "Until now it has been {}.", "We opted for {}.", "I said {} a moment ago."),
+]
+
+
+@pytest.mark.parametrize("recollection", RECOLLECTIONS)
+def test_a_move_that_is_only_recalled_is_never_played(recollection):
+    for recalled in ("pickup", "go forward"):
+        past = recollection.format(recalled)
+        assert parse_commands(past) == parse_commands(f"{past} Hm, the other way.") == []
+        for present in ("Next: left", "Now: left", "I will turn left.", "\nAction: turn left", "\nleft"):
+            assert parse_commands(f"{past} {present}") == [LEFT], present
 
 
 @given(st.lists(commands, min_size=2, max_size=2, unique=True), st.sampled_from(["", "Action: ", "I will "]))

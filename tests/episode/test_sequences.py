@@ -45,7 +45,7 @@ def spans(row):
 @pytest.mark.parametrize("ended", [True, False], ids=["ended", "cut-off"])
 async def test_every_prompt_is_what_the_template_gives(tokenizers, model, context, ended):
     tokenizer = tokenizers[model]
-    rules = make_rules(tokenizer, context=context, prompt={"thinking": True})
+    rules = make_rules(tokenizer, context=context, prompt={"thinking": model == "qwen3"})
     policy = Scripted(sampled(rules, tokenizer, "turn left", ended))
     await play(TASK, Slides(TEXTS), policy, rules)
     assert len(policy.prompts) == len(TEXTS)

@@ -1,4 +1,4 @@
-"""Actions as tool calls, under real chat templates and verl's parsers."""
+"""Actions as tool calls, under real chat templates."""
 
 import copy
 import json
@@ -12,14 +12,13 @@ from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.play import play
 from minigrid_agentloop.episode.record import from_record, to_record
 from minigrid_agentloop.episode.sequences import to_sequences
-from minigrid_agentloop.episode.tools import call_for, command_of
-from minigrid_agentloop.episode.types import Reply, Task
+from minigrid_agentloop.episode.tools import call_for, command_of, write_call
+from minigrid_agentloop.episode.types import Call, Reply, Task
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.bot import ADVICE, BotPolicy
-from minigrid_agentloop.policies.sampling import check_tool_parser, read_reply
 from tests.support.playing import TASK, Scripted, Slides, make_rules, make_settings
 
-TOOL = {"format": "tool", "thinking": True}
+TOOL = {"format": "tool"}
 TEXTS = ["A red ball 2 ahead.", 'wall "1" ahead,\n2 left', "Nothing.", "caf\u00e9 \\", "A door."]
 TURN_LEFT = {
     "qwen2_5": '<tool_call>\n{"name": "turn_left", "arguments": {}}\n</tool_call>',
@@ -43,9 +42,9 @@ def with_template(tokenizers, templates):
     return use
 
 
-async def sampled(wording, text):
+def sampled(wording, text):
     ids = [*wording.codec.tokenizer.encode(text, add_special_tokens=False), wording.codec.end_id]
-    return await read_reply(wording, ids, [-0.5] * len(ids))
+    return wording.codec.decode_reply(ids, [-0.5] * len(ids))
 
 
 def by_template(tokenizer, messages, tools):
@@ -59,8 +58,10 @@ def by_template(tokenizer, messages, tools):
 @pytest.mark.parametrize("context", [{}, {"max_turns": 2, "keep_turns": 2}])
 async def test_every_prompt_is_what_the_template_gives(with_template, model, context):
     tokenizer = with_template(model)
-    rules = make_rules(tokenizer, prompt=TOOL, context=context, episode={"max_turns": 6})
-    call, talk = [await sampled(rules.prompt_format, text) for text in (TURN_LEFT[model], "turn left")]
+    rules = make_rules(
+        tokenizer, prompt=TOOL | {"thinking": model == "qwen3"}, context=context, episode={"max_turns": 6}
+    )
+    call, talk = [sampled(rules.prompt_format, text) for text in (TURN_LEFT[model], "turn left")]
     policy = Scripted(call, call, talk, call)
     episode = await play(TASK, Slides(TEXTS), policy, rules)
     assert [turn.readable for turn in episode.turns] == [True, True, False, True, True, True]
@@ -89,7 +90,7 @@ async def test_a_logged_demonstration_is_trained_on_in_the_models_own_syntax(wit
     assert episode.success
     wording = make_rules(with_template(model), **sections).prompt_format
     for turn in from_record(to_record(episode)).turns:
-        command, read_back = turn.moves[0].command, await read_reply(wording, wording.codec.reply_ids(turn.reply), None)
+        command, read_back = turn.moves[0].command, wording.codec.decode_reply(wording.codec.reply_ids(turn.reply))
         assert wording.parse(read_back, [command]) == [command]
 
 
@@ -104,9 +105,9 @@ async def test_a_logged_demonstration_is_trained_on_in_the_models_own_syntax(wit
         '<tool_call>{"name": "drop", "arguments": {}}</tool_call>' * 2,
     ],
 )
-async def test_anything_but_one_good_call_is_an_invalid_action(with_template, reply):
+def test_anything_but_one_good_call_is_an_invalid_action(with_template, reply):
     wording = make_rules(with_template("qwen3"), prompt=TOOL).prompt_format
-    assert wording.parse(await sampled(wording, reply)) == wording.parse(Reply(reply)) == []
+    assert wording.parse(sampled(wording, reply)) == wording.parse(Reply(reply)) == []
 
 
 @pytest.mark.parametrize("model", ["smollm2", "llama3", "qwen2_5_vl", "gemma"])
@@ -115,14 +116,20 @@ def test_a_template_without_tools_is_refused(with_template, model):
         make_rules(with_template(model), prompt=TOOL)
 
 
-async def test_calls_that_no_parser_reads_are_refused(with_template):
-    tokenizer = with_template("qwen2_5")
-    tokenizer.chat_template = tokenizer.chat_template.replace("tool_call>", "invoke>")
-    with pytest.raises(ConfigError, match="None of verl's tool parsers"):
-        await check_tool_parser(make_rules(tokenizer, prompt=TOOL).prompt_format)
+@pytest.mark.parametrize(
+    "thing", ["red door (closed)", "red door (locked, on your left)", "the Red Door", "red_door", "open red door"]
+)
+def test_an_argument_is_read_as_the_same_words_are_in_text(thing):
+    legal = ["open red door", "open red door 2"]
+    as_text = make_rules(env={"actions": "skills"}).prompt_format.parse(Reply(f"open {thing}"), legal)
+    call = write_call(Call("open", json.dumps({"thing": thing})))
+    as_call = make_rules(env={"actions": "skills"}, prompt=TOOL).prompt_format.parse(Reply(call), legal)
+    assert as_call == as_text == ["open red door"]
 
 
-@given(st.sampled_from(["go to", "pick up", "open", "put next to"]), st.from_regex(r"\A[a-z]{1,9} [a-z]{1,9}( \d)?\Z"))
+@given(
+    st.sampled_from(["go to", "pick up", "open", "put next to"]), st.from_regex(r"\A(red|grey) (key|door)( [1-9])?\Z")
+)
 def test_a_command_comes_back_from_its_call(verb, thing):
     for command in (*COMMANDS, "explore", f"{verb} {thing}"):
         assert command_of(call_for(command)) == command

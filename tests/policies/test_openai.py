@@ -133,6 +133,8 @@ async def test_an_empty_reply_costs_a_turn_but_an_empty_answer_is_asked_again(pa
     [
         (503, {}, {}),
         *(says("done", reason) for reason in ("abort", "content_filter")),
+        says(None),
+        says("", "tool_calls"),
         (200, {"choices": []}, {}),
         (200, {"choices": [{"message": {}}]}, {}),
         (200, {"choices": [{"message": {"content": None, "refusal": "No."}}]}, {}),
@@ -230,7 +232,7 @@ async def test_a_reasoning_model_needs_no_setting_and_warns_once(capsys, code):
             await play(TASK, Slides("a"), policy, make_rules())
     ((_, _, body),) = requests
     assert all(episode.success for episode in episodes) and body["max_completion_tokens"] == 2048
-    assert capsys.readouterr().out.count("not greedy") == 1
+    assert capsys.readouterr().out.count("refuses temperature") == 1 and policy.refused == {"eval.temperature"}
 
 
 @pytest.mark.parametrize(("code", "count"), [("invalid_value", 1), ("unsupported_parameter", 2)])

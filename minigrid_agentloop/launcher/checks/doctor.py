@@ -31,7 +31,6 @@ from minigrid_agentloop.launcher.tasks import check_own_task_files
 from minigrid_agentloop.launcher.tracking import check_wandb_login, uses_wandb
 from minigrid_agentloop.models.memory_fit import workload_to_check
 from minigrid_agentloop.policies.random import RandomPolicy
-from minigrid_agentloop.policies.sampling import check_tool_parser
 from minigrid_agentloop.rl.rollout_state import open_notebooks
 
 Report = Callable[[str, str], None]
@@ -77,13 +76,16 @@ def examine(config: Config, url: Callable[[], str], report: Report) -> Findings:
             check_vllm_runs_on_a_cpu(model.architecture)
     prompt_format = PromptFormat(settings, model.tokenizer)
     report("model", f"{model_name(config)}; its chat template can be joined turn by turn")
+    if prompt_format.settings.thinking:
+        report("thinking", f"a reply may take {prompt_format.settings.reply_budget} tokens")
     if prompt_format.tools:
-        report("tools", f"{len(prompt_format.tools)}, read by {asyncio.run(check_tool_parser(prompt_format))}")
+        report("tools", f"{len(prompt_format.tools)}; a call that the template writes is read back")
     report("tokens", _check_budgets(prompt_format, model, samples, settings.memory))
     if settings.memory.mode != "none":
         report("memory", _check_notebooks(open_notebooks(config.tree, settings, model.tokenizer)))
     report("disk", machine.check_disk(config, model.weight_bytes, config.get("actor_rollout_ref.model.lora_rank")))
-    workload = workload_to_check(config, model.shape)
+    with_room = config.with_values({"minigrid.prompt.max_reply_tokens": prompt_format.settings.reply_budget})
+    workload = workload_to_check(with_room, model.shape)
     if not is_local(config):
         report("cluster", check_cluster(config, workload))
     elif workload:
@@ -171,7 +173,7 @@ def _check_budgets(
         text = max((turn.observation for turn in attempt.turns), key=len)
         messages = {f"{notice}\n{text}": budget}
         if attempt.rewrite:
-            messages[attempt.rewrite.request] = attempt.rewrite.budget
+            messages[attempt.rewrite.request] = memory.max_tokens + prompt_format.settings.thinking_budget
         for message, reply_budget in messages.items():
             full_notebook = 0 if attempt.notebook is None else memory.max_tokens
             needed = max(needed, _tokens_needed(prompt_format, attempt, message, reply_budget) + full_notebook)

@@ -12,7 +12,6 @@ from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError, RunError
 from minigrid_agentloop.policies.constrained import Drawn, choose
-from minigrid_agentloop.policies.sampling import read_reply
 
 
 class VerlPolicy:
@@ -39,7 +38,7 @@ class VerlPolicy:
         else:
             budget = prompt.rewrite_budget or self._format.settings.reply_budget
             output = await self._generate(prompt, prompt.token_ids, max_tokens=budget)
-            reply = await read_reply(self._format, output.token_ids, output.log_probs)
+            reply = self._codec.decode_reply(output.token_ids, output.log_probs)
         if self._versions:
             self.weight_versions.append((min(self._versions), max(self._versions)))
         return reply
