@@ -4,7 +4,7 @@ They are the same for everybody, except for what a player has been trained on al
 user's, on a level that is not split, or under a release that did not yet split by hash.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minigrid_agentloop.client.remote import EnvServer
@@ -31,35 +31,34 @@ async def held_out_tasks(
     server: EnvServer, settings: Settings, player: Player, level: str, by_hash: bool = True
 ) -> HeldOut:
     """Without `by_hash`, they are the tasks of an evaluation that an earlier release began."""
-    split = settings.eval.split
     count = settings.eval.episodes or settings.rows.val
-    pool = TaskPool(server, level, split, settings.missions)
+    pool = TaskPool(server, level, settings.eval.split, settings.missions)
     is_split = await pool.can_be_split()
     by_level = player.trained_layouts()
     trained = set().union(*by_level.values())
     trained_here = by_level.get(level, set())
-    as_before = [trained_here, states_in(trained_here)]
-    weights = player.run or player.adapter or player.model
-    has_old_weights = bool(trained_here and weights and predates_hash_split(weights))
-    validated = await _validated_by(player.run, server, settings, level) if player.run else []
+
+    # Old weights have seen most of what the hash holds out, so they get whatever they have not seen, as they used to.
+    weights = player.run or player.adapter or player.model or ""
+    is_old = not by_hash or (bool(trained_here) and predates_hash_split(weights))
+    avoid = [trained] if is_split else []
+    if is_old:
+        avoid = [trained_here, states_in(trained_here)]
+
+    async def validation(count: int) -> list[Start]:
+        starts = await _validated_by(player.run, server, settings, level) if player.run else []
+        if len(starts) < count:
+            starts += await replace(pool, split="val").take(count, is_split and not is_old, avoid)
+        return list(dict.fromkeys(starts))[:count]
 
     if not by_hash:
-        starts = await pool.take(count, False, as_before)
-    elif split == "val" and len(validated) >= count:
-        starts = validated[:count]
+        starts = await pool.take(count, False, avoid)
+    elif pool.split == "val":
+        starts = await validation(count)
     else:
-        # Of the hash's share, old weights have seen nearly all. What they have not seen anywhere is the larger sample.
-        avoid = as_before if has_old_weights else [trained] if is_split else []
-        if split == "test" and is_split:
-            if has_old_weights and not validated:
-                validated = await TaskPool(server, level, "val", settings.missions).take(
-                    settings.rows.val, False, avoid
-                )
-            avoid = [trained | hashes_of(validated), *avoid]
-        starts = await pool.take(count, is_split and not has_old_weights, avoid)
-        if split == "val":
-            known = {start.task for start in validated}
-            starts = [*validated, *(start for start in starts if start.task not in known)][:count]
+        if is_split and (is_old or player.run):  # its validation need not have followed the hash
+            avoid = [trained | hashes_of(await validation(settings.rows.val)), *avoid]
+        starts = await pool.take(count, is_split and not is_old, avoid)
 
     # The first release kept only states, which say nothing of the layouts that were seen.
     is_known = starts[0].layout and not (trained_here and trained_here == states_in(trained_here))

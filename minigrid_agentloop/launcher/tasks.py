@@ -97,5 +97,5 @@ def _caveat(level: str, held_out: Sequence[Start], is_split: bool, seen: int) ->
     if is_split:
         return trained if seen else None
     cause = "it has too few layouts" if held_out[0].layout else "the server gives no layout_hash"
-    label = f"{level} is not split, because {cause}: only its held-out seeds are new."
+    label = f"{level} is not split, because {cause}, so its splits may share layouts."
     return f"{label} {trained}" if seen else label
