@@ -152,7 +152,7 @@ def test_a_lava_crossing_needs_no_memory():
 def test_a_mission_that_it_cannot_read_is_refused():
     env = start_level("Empty-5x5", 0)
     env.mission = "dance twice"
-    with pytest.raises(ConfigError, match="cannot play Mine: .* 'dance twice' is none"):
+    with pytest.raises(ConfigError, match=r"cannot play Mine: .* 'dance twice' is none"):
         adviser_for(env, "Mine")
 
 
