@@ -18,7 +18,7 @@ actor_rollout_ref:
       lr: 2.0e-5
       lr_scheduler_type: cosine
       lr_warmup_steps: 3
-      min_lr_ratio: 0.1 # at 0 the last step would play its episodes for nothing
+      min_lr_ratio: 0.1
     fsdp_config:
       model_dtype: fp32 # of what is trained, since bf16 would round small updates away; the frozen weights are in bf16
       param_offload: true # leaves the GPU to vLLM's cache during rollout

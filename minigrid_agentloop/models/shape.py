@@ -40,6 +40,7 @@ class ModelShape:
         heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", None) or width // heads
         key_heads = getattr(text, "num_key_value_heads", None) or heads
+        attending = text.num_hidden_layers - (getattr(text, "layer_types", None) or []).count("linear_attention")
         return cls(
             parameters=sum(sizes),
             adapter_per_rank=sum(each.in_features + each.out_features for each in maps),
@@ -49,5 +50,5 @@ class ModelShape:
             inner=getattr(text, "intermediate_size", None) or 4 * width,
             layers=text.num_hidden_layers,
             vocabulary=vocabulary,
-            cached_per_token=2 * text.num_hidden_layers * key_heads * head_width,
+            cached_per_token=2 * attending * key_heads * head_width,
         )
