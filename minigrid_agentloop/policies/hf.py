@@ -13,7 +13,7 @@ from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.constrained import Drawn, choose
-from minigrid_agentloop.policies.sampling import prompt_seed, read_reply
+from minigrid_agentloop.policies.sampling import prompt_seed
 from minigrid_agentloop.sampler.adapters import load_adapter, merge
 from minigrid_agentloop.sampler.decoding import BatchDecoder, Request
 from minigrid_agentloop.sampler.loading import VISION_MODELS, has_vision_tower, model_class, read_architecture
@@ -50,7 +50,7 @@ class HfPolicy:
             return await choose(prompt, self._format, partial(self._draw, prompt))
         budget = prompt.rewrite_budget or self._format.settings.reply_budget
         done = await self._generate(prompt, prompt.token_ids, max_tokens=budget)
-        return await read_reply(self._format, done.token_ids, done.logprobs)
+        return self._codec.decode_reply(done.token_ids, done.logprobs)
 
     async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
         done = await self._generate(prompt, ids, max_tokens=1, allowed_token_ids=allowed)

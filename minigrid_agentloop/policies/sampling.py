@@ -1,14 +1,8 @@
 """What the samplers of local models have in common."""
 
 import random
-from collections.abc import Sequence
 
-from minigrid_agentloop.episode.prompts import PromptFormat
-from minigrid_agentloop.episode.types import Prompt, Reply
-
-
-async def read_reply(prompt_format: PromptFormat, ids: Sequence[int], logprobs: Sequence[float] | None) -> Reply:
-    return prompt_format.require_codec().decode_reply(ids, logprobs)
+from minigrid_agentloop.episode.types import Prompt
 
 
 def prompt_seed(seed: int, prompt: Prompt) -> int:

@@ -19,7 +19,7 @@ from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, one_line, suggest
 from minigrid_agentloop.policies.constrained import Drawn, choose
-from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed, read_reply
+from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed
 from minigrid_agentloop.policies.vllm_process import cause_of, output_to
 from minigrid_agentloop.policies.vllm_worker import TidyWorker
 from minigrid_agentloop.sampler.loading import picture_options, placeholder_ids
@@ -81,7 +81,7 @@ class VllmPolicy:
         # The sampled token's log-prob shows a model whose output is not finite.
         output = await self._generate(prompt, prompt.token_ids, max_tokens=budget, logprobs=0)
         logprobs = [table[token].logprob for token, table in zip(output.token_ids, output.logprobs, strict=True)]
-        return await read_reply(self._format, list(output.token_ids), logprobs)
+        return self._codec.decode_reply(list(output.token_ids), logprobs)
 
     async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
         told = min(len(allowed), self._engine.model_config.max_logprobs)
