@@ -36,6 +36,7 @@ def start(config: Config, program: Sequence[str], dry_run: bool, cfg: str | None
             "that it names, and keeps Ray from calling out."
         )
         return
-    train(config, program, report)
+    has_trained = train(config, program, report)
     say(f"Everything is in {config.out_dir}")
-    leave_report(config.out_dir)
+    if has_trained or not (config.out_dir / "report.html").exists():
+        leave_report(config.out_dir)

@@ -16,7 +16,7 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import write_text
 from minigrid_agentloop.launcher.console import say, warn
 from minigrid_agentloop.launcher.process import run_attached
-from minigrid_agentloop.storage.run_folder import METRICS, SUMMARY, read_run
+from minigrid_agentloop.storage.run_folder import METRICS, SUMMARY, holding, read_run
 
 _OUT_DIR = "minigrid.out_dir"
 _TEACHER = ("minigrid.eval.policy", "minigrid.eval.model", "minigrid.eval.adapter")
@@ -27,6 +27,7 @@ def run(options: Namespace) -> None:
     if not folders:
         raise ConfigError(f"Say where the results go: {_OUT_DIR}=FOLDER")
     root = Path(folders[-1].partition("=")[2]).expanduser()
+    _check_root(root)
     stages = _stages(root, options)
     if options.dry_run:
         for words in stages.values():
@@ -42,6 +43,20 @@ def run(options: Namespace) -> None:
     results = [root / "sft", root / "grpo", *sorted(root.glob("eval/*"))]
     _run_command(["report", *map(str, results), "--output", str(root / "report.html")])
     say(f"Done after {time.monotonic() - began:.0f} s. The last stage's figures are in {root / SUMMARY}")
+
+
+def _check_root(root: Path) -> None:
+    """Its last act is to write these files, which must then be no one else's."""
+    fix = f"Choose another {_OUT_DIR}."
+    stored = read_run(root)
+    if root.is_file():
+        raise ConfigError(f"{root} is a file. {fix}")
+    if stored:
+        raise ConfigError(f"{root} holds {holding(stored)}, and a warm start needs a folder of its own. {fix}")
+    has_begun = any(read_run(root / stage) for stage in ("demos", "sft", "grpo"))
+    for name in (SUMMARY, METRICS, "report.html"):
+        if (root / name).exists() and not has_begun:
+            raise ConfigError(f"{root / name} was not written by a warm start, and would be lost. {fix}")
 
 
 def _stages(root: Path, options: Namespace) -> dict[str, list[str]]:

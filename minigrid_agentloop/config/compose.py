@@ -83,7 +83,7 @@ class Config:
     def spelling_out(self, keys: Sequence[str]) -> Self:
         """The same tree, with overrides that show the values of these keys."""
         stated = set(map(key_of, self.overrides))
-        shown = [f"{key}={_spell(self.get(key))}" for key in keys if key not in stated]
+        shown = [as_override(key, self.get(key)) for key in keys if key not in stated]
         return replace(self, overrides=(*shown, *self.overrides))
 
     def was_given(self, key: str) -> bool:
@@ -125,6 +125,10 @@ def verl_config_dir() -> Path:
     if verl and verl.origin:
         return Path(verl.origin).parent / "trainer/config"
     return CONFIG_DIR / "without_verl"
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={_spell(value)}"
 
 
 def key_of(override: str) -> str:

@@ -14,11 +14,17 @@ from minigrid_agentloop.errors import suggest
 
 
 class Role(Flag):
-    # It changes the results of this command, which therefore refuses to resume with another value.
-    TRAIN = auto()
-    SFT = auto()
-    EVAL = auto()
-    DEMOS = auto()
+    # A setting changes the results of every command, unless it is declared not to.
+    NOT_TRAIN = auto()
+    NOT_SFT = auto()
+    NOT_EVAL = auto()
+    NOT_DEMOS = auto()
+    HARMLESS = NOT_TRAIN | NOT_SFT | NOT_EVAL | NOT_DEMOS
+    INDIRECT = auto()  # what it leads to is stored, and counts in its place
+
+    # What changes an evaluation is a rule of the game, which two results must share to be paired. The exceptions:
+    PLAYER = auto()  # it belongs to who plays, or to the reward, and so is what a comparison is about
+    WORDING = auto()  # only a model reads it, so the bot and random play need not share it
 
     INHERITED = auto()  # `eval`, `play` and `demos` take it from the run that they are given
     EXPORTED = auto()  # they also take it from an exported model, which may be anybody's
@@ -35,6 +41,21 @@ class Role(Flag):
     CODE = auto()  # it names a function, which is taken from a stored run only if the user trusts that run
     PATH = auto()  # it is made absolute, since Ray's workers do not share our working directory
     VERBATIM = auto()  # on the command line it is taken as typed, and needs none of Hydra's inner quotes
+
+
+_NO_ROLE = Role(0)
+
+
+def only_for(*commands: str) -> Role:
+    """The roles of a setting that no other command reads."""
+    roles = Role.HARMLESS
+    for command in commands:
+        roles &= ~harmless_to(command)
+    return roles
+
+
+def harmless_to(command: str) -> Role:
+    return Role[f"NOT_{command.upper()}"]
 
 
 @dataclass(frozen=True)
@@ -59,16 +80,17 @@ class Section(BaseModel):
         return values
 
     @classmethod
-    def declarations(cls, prefix: str = "") -> Iterator[Declaration]:
+    def declarations(cls, prefix: str = "", shared: Role = _NO_ROLE) -> Iterator[Declaration]:
+        """A section's roles are those of each of its settings."""
         for name, field in cls.model_fields.items():
-            if isinstance(field.default, Section):
-                yield from field.default.declarations(f"{prefix}{name}.")
-                continue
-            roles = Role(0)
+            roles = shared
             for annotation in field.metadata:
                 if isinstance(annotation, Role):
                     roles |= annotation
-            yield Declaration(prefix + name, field.default, roles, " ".join((field.description or "").split()))
+            if isinstance(field.default, Section):
+                yield from field.default.declarations(f"{prefix}{name}.", roles)
+            else:
+                yield Declaration(prefix + name, field.default, roles, " ".join((field.description or "").split()))
 
     @classmethod
     def keys_with(cls, roles: Role) -> list[str]:

@@ -1,6 +1,9 @@
 """Between nested dictionaries and dotted keys, such as `env.url`."""
 
+import fnmatch
+import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 
@@ -22,3 +25,13 @@ def nest(values: Mapping[str, Any], into: dict[str, Any]) -> dict[str, Any]:
             section = section.setdefault(parent, {})
         section[leaf] = value
     return into
+
+
+def matches(key: str, patterns: str) -> bool:
+    """`patterns` are a shell's, with white space between them."""
+    return bool(_any_of(patterns).match(key))
+
+
+@cache
+def _any_of(patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns.split())))

@@ -84,14 +84,14 @@ def absolute(path: str) -> str:
     return f"{Path(file).expanduser().resolve()}:{function}"
 
 
-def code_digests(settings: Settings) -> dict[str, str]:
-    """Load each hook. Return a digest of the file of each of the user's own."""
-    digests = {}
+def hook_files(settings: Settings) -> dict[str, Path]:
+    """Load each hook. Return the file of each of the user's own."""
+    files = {}
     for key, path in hook_paths(settings).items():
         file = Hook(key, path).module.__file__
         if file and path not in BUILT_IN:
-            digests[key] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
-    return digests
+            files[key] = Path(file)
+    return files
 
 
 def _load(key: str, path: str) -> tuple[ModuleType, Callable[..., Any]]:

@@ -1,4 +1,7 @@
-"""The `minigrid` section of the config. A new setting is a field here, and Hydra gets its default from that."""
+"""The `minigrid` section of the config. A new setting is a field here, and Hydra gets its default from that.
+
+It counts for the identity of every result, unless its roles or its section's say otherwise.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ from pydantic import (
 )
 
 from minigrid_agentloop.config.conflicts import refuse_conflicts
-from minigrid_agentloop.config.declaration import Role, Section
+from minigrid_agentloop.config.declaration import Role, Section, only_for
 from minigrid_agentloop.config.dotted_keys import flatten, nest
 from minigrid_agentloop.errors import ConfigError
 
@@ -31,23 +34,20 @@ Pair = Annotated[str, Field(pattern="^(red|green|blue|purple|yellow|grey) (ball|
 ViewKind = Literal["text", "grid", "image", "text+image"]
 
 # Roles that often go together.
-_PLAY = Role.TRAIN | Role.EVAL | Role.DEMOS
 _WITH_WEIGHTS = Role.INHERITED | Role.EXPORTED
-_RULE = _PLAY | _WITH_WEIGHTS
-_CONNECTION = _WITH_WEIGHTS | Role.WARM_START | Role.FROM_DEMOS
-_WIRE = _PLAY | _CONNECTION
-_WORDING = _RULE | Role.SFT | Role.WARM_START | Role.PAIRED_FOR_MODELS
-_TRAINER = Role.TRAIN | Role.OUR_TRAINER
-_PLAYER = Role.EVAL | Role.DEMOS
+_WIRE = _WITH_WEIGHTS | Role.WARM_START | Role.FROM_DEMOS
+_WORDING = _WITH_WEIGHTS | Role.WARM_START | Role.WORDING | Role.PAIRED_FOR_MODELS
+_MEMORY = _WITH_WEIGHTS | Role.PLAYER
+_TRAINER = only_for("train") | Role.OUR_TRAINER
 _LOCAL = Role.PRIVATE | Role.VERBATIM
 
 
 class EnvSettings(Section):
     """The server, and how a level is asked of it."""
 
-    url: Annotated[str | None, _LOCAL] = None
+    url: Annotated[str | None, _LOCAL | Role.HARMLESS] = None
     """The address of an OpenEnv server or a Space. With null, the bundled server is started."""
-    token_env: Annotated[str | None, Role.PRIVATE] = None
+    token_env: Annotated[str | None, Role.PRIVATE | Role.HARMLESS] = None
     """The name of the environment variable that holds the server's bearer token."""
     max_steps: Annotated[PositiveInt | None, _WIRE | Role.PAIRED] = None
     """Replaces the level's step cap, and so changes the level's reward."""
@@ -55,13 +55,13 @@ class EnvSettings(Section):
     """With `primitive` a reply is a move. With `skills` it is a goal, such as `pick up red key`."""
     text_style: Annotated[Literal["default", "balrog"] | None, _WIRE | Role.PAIRED] = None
     """How the view is worded: `default` or `balrog`. With null, the BALROG levels use `balrog`."""
-    view: Annotated[ViewKind, _WIRE | Role.PAIRED_FOR_MODELS] = "text"
+    view: Annotated[ViewKind, _WIRE | Role.WORDING | Role.PAIRED_FOR_MODELS] = "text"
     """What the model is shown: `text`, a `grid` of characters, an `image`, or `text+image`."""
-    whole_map: Annotated[bool, _WIRE | Role.PAIRED_FOR_MODELS] = False
+    whole_map: Annotated[bool, _WIRE | Role.WORDING | Role.PAIRED_FOR_MODELS] = False
     """Show the whole map, and not only what the agent can see."""
     tile_size: Annotated[int, Field(ge=4, le=64, multiple_of=2), _WORDING] = 32
     """The pixels along one cell of a picture."""
-    blank_pictures: Annotated[bool, _RULE | Role.SFT | Role.WARM_START] = False
+    blank_pictures: Annotated[bool, _WITH_WEIGHTS | Role.WARM_START | Role.PLAYER] = False
     """Replace each picture by a black one, to measure what the pictures are worth."""
     xland_file: Annotated[str | None, _LOCAL | Role.PATH] = None
     """The bundled server's benchmark for `XLand-file` levels. It is a pickle, so give only one that you trust."""
@@ -79,19 +79,19 @@ class EnvSettings(Section):
     """How the server spells a level, such as `BabyAI-{level}-v0`."""
     action_field: Annotated[str | None, _WIRE] = None
     """The action's field for the command. With null, it is found in the server's schema."""
-    text_field: Annotated[str | Annotated[list[str], Field(min_length=1)] | None, _WIRE] = None
+    text_field: Annotated[str | Annotated[list[str], Field(min_length=1)] | None, _WIRE | Role.WORDING] = None
     """The observation's field for the text, or a list of them. With null, it is found in the server's schema."""
     mission_field: Annotated[str | None, _WIRE] = "mission"
     """The observation's field for the mission, if it has one."""
-    cumulative_text: Annotated[bool, _WIRE] = False
+    cumulative_text: Annotated[bool, _WIRE | Role.WORDING] = False
     """Set it for a server that repeats all earlier text. The model is then shown only what is new."""
-    allow_ignored: Annotated[list[Literal["seed", "level"]], _CONNECTION] = []
+    allow_ignored: Annotated[list[Literal["seed", "level"]], _WIRE | Role.HARMLESS] = []
     """Accept a server that ignores the `seed`, the `level` or both."""
-    call_timeout: Annotated[PositiveFloat, _CONNECTION] = 60
+    call_timeout: Annotated[PositiveFloat, _WIRE | Role.HARMLESS] = 60
     """Seconds to wait for one answer."""
-    outage_timeout: Annotated[PositiveFloat, _CONNECTION] = 300
+    outage_timeout: Annotated[PositiveFloat, _WIRE | Role.HARMLESS] = 300
     """Seconds without a connection after which the run stops."""
-    queue_timeout: Annotated[PositiveFloat, _CONNECTION] = 3600
+    queue_timeout: Annotated[PositiveFloat, _WIRE | Role.HARMLESS] = 3600
     """Seconds without a free session after which the run stops."""
 
     @property
@@ -102,15 +102,17 @@ class EnvSettings(Section):
 class EpisodeSettings(Section):
     """When an episode ends, and what counts as a success."""
 
-    max_turns: Annotated[PositiveInt | None, _RULE | Role.FROM_DEMOS | Role.PAIRED] = None
+    max_turns: Annotated[PositiveInt | None, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.PAIRED] = None
     """The most replies in an episode. With null, it is the level's step cap, or 256 where the server states none."""
-    train_max_turns: Annotated[PositiveInt | None, Role.TRAIN | Role.DEMOS | _WITH_WEIGHTS | Role.FROM_DEMOS] = None
+    train_max_turns: Annotated[PositiveInt | None, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.NOT_EVAL] = None
     """A cap for training episodes alone."""
-    on_unreadable: Annotated[Literal["tell", "forward"], _RULE | Role.FROM_DEMOS | Role.PAIRED_FOR_MODELS] = "tell"
+    on_unreadable: Annotated[
+        Literal["tell", "forward"], _WITH_WEIGHTS | Role.FROM_DEMOS | Role.WORDING | Role.PAIRED_FOR_MODELS
+    ] = "tell"
     """After an invalid action, `tell` loses the turn and `forward` goes forward. The model is told either way."""
-    success_above: Annotated[float, _RULE | Role.FROM_DEMOS | Role.PAIRED] = 0.0
+    success_above: Annotated[float, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.PAIRED] = 0.0
     """A success must end with a reward above this. At 0, a server that says whether the goal was reached decides."""
-    timeout: Annotated[PositiveFloat, _WITH_WEIGHTS | Role.FROM_DEMOS] = 3600
+    timeout: Annotated[PositiveFloat, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.HARMLESS] = 3600
     """Seconds for one episode, counted from its first observation."""
 
 
@@ -121,13 +123,13 @@ class PromptSettings(Section):
     """`action` asks for the action alone, `thought` for a `Thought:` line before it, and `tool` for a tool call."""
     max_actions: Annotated[int, Field(ge=1, le=MAX_ACTIONS), _WORDING | Role.FROM_DEMOS] = 1
     """The most actions in one reply. With a `parser`, the default of 1 plays all the moves that it gives, up to 64."""
-    constrained: Annotated[bool, _RULE | Role.PAIRED_FOR_MODELS | Role.OUR_TRAINER] = False
+    constrained: Annotated[bool, _WITH_WEIGHTS | Role.WORDING | Role.OUR_TRAINER | Role.PAIRED_FOR_MODELS] = False
     """Limit sampling to the legal actions, and log their probabilities."""
     max_reply_tokens: Annotated[PositiveInt | None, _WORDING] = None
     """With null, a reply may take 8 tokens, plus 8 an action, 48 a tool call, 192 a thought and 1,024 for thinking."""
     instructions: Annotated[str | None, _WORDING] = None
     """Replaces the system message. `{actions}`, `{rules}` and `{reply_format}` in it are filled in."""
-    instructions_file: Annotated[str | None, _LOCAL] = None
+    instructions_file: Annotated[str | None, _LOCAL | Role.INDIRECT] = None
     """The same from a file of up to 64 KiB. It wins over `instructions`, and a run stores its text there."""
     level_rules: Annotated[bool, _WORDING | Role.FROM_DEMOS] = True
     """Tell each level's own rules, and offer only its actions. It is false for what was stored before this key."""
@@ -186,36 +188,36 @@ class ContextSettings(Section):
 class RewardSettings(Section):
     """An episode's reward is a weighted sum of parts."""
 
-    weights: Annotated[dict[str, float], _PLAY | Role.INHERITED] = {
+    weights: Annotated[dict[str, float], Role.INHERITED] = {
         "success": 1.0,
         "level": 0.2,
         "format": 0.1,
         "wasted": 0.0,
     }
     """The weight of each part."""
-    functions: Annotated[dict[str, str], _PLAY | Role.INHERITED | Role.CODE] = {}
+    functions: Annotated[dict[str, str], Role.INHERITED | Role.CODE] = {}
     """Parts of your own, each a name and `FILE:NAME`: from an episode to a number, or to one for each turn."""
 
 
 class CreditSettings(Section):
     """Advantages for single turns."""
 
-    function: Annotated[str | None, _TRAINER | Role.CODE | Role.VERBATIM] = None
+    function: Annotated[str | None, Role.CODE | Role.VERBATIM] = None
     """`FILE:NAME` of a function from a step's groups to an advantage for each turn. With null, it is GRPO or GiGPO."""
-    step_weight: Annotated[float, Field(ge=0), _TRAINER] = 0.0
+    step_weight: Annotated[float, Field(ge=0)] = 0.0
     """At 0 this is GRPO. Above, it is GiGPO, which adds how a turn did against others from the same state. Try 1."""
-    discount: Annotated[Share, _TRAINER] = 0.95
+    discount: Share = 0.95
     """The discount for each turn between a move and a reward, for GiGPO and for PPO."""
-    lam: Annotated[Share, _TRAINER] = 0.95
+    lam: Share = 0.95
     """For PPO: GAE's lambda between turns. Within a reply, `algorithm.gamma` and `algorithm.lam` hold."""
 
 
 class ImitationSettings(Section):
     """Episodes that a step imitates, beside what it learns from rewards."""
 
-    functions: Annotated[dict[str, str], _TRAINER | Role.CODE] = {}
+    functions: Annotated[dict[str, str], Role.CODE] = {}
     """Each a name and `FILE:NAME`: from a step's groups to a list of episodes."""
-    weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], _TRAINER] = {}
+    weights: dict[str, Annotated[float, Field(ge=0)]] = {}
     """For each function, the weight in the loss of the mean cross-entropy of its episodes' replies."""
 
     @model_validator(mode="after")
@@ -232,80 +234,80 @@ class ImitationSettings(Section):
 class CurriculumSettings(Section):
     """Which levels a step plays."""
 
-    kind: Annotated[Literal["mix", "stages", "adaptive"], _TRAINER] = "mix"
+    kind: Literal["mix", "stages", "adaptive"] = "mix"
     """`mix` keeps fixed shares, `stages` goes through levels in order, and `adaptive` favours those half learned."""
-    weights: Annotated[dict[str, PositiveFloat], _TRAINER] = {}
+    weights: dict[str, PositiveFloat] = {}
     """A level's weight, where it is not 1."""
-    stages: Annotated[list[Annotated[Names, Field(min_length=1)]] | None, _TRAINER] = None
+    stages: list[Annotated[Names, Field(min_length=1)]] | None = None
     """The levels of each stage, such as `[[GoToObj,GoToLocal],[PickupLoc]]`. With null, each level is a stage."""
-    stage_success: Annotated[Share | None, _TRAINER] = 0.7
+    stage_success: Share | None = 0.7
     """A stage ends when each of its levels has this success rate over a full window."""
-    stage_steps: Annotated[PositiveInt | None, _TRAINER] = None
+    stage_steps: PositiveInt | None = None
     """A stage also ends after this many steps."""
-    replay: Annotated[float, Field(ge=0, lt=1), _TRAINER] = 0.25
+    replay: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """With `stages`, the share of tasks that come from earlier stages."""
-    probe: Annotated[Share, _TRAINER] = 0.2
+    probe: Share = 0.2
     """With `adaptive`, the share of tasks that is spread over all levels regardless."""
-    window: Annotated[int, Field(ge=1, le=10_000), _TRAINER] = 32
+    window: Annotated[int, Field(ge=1, le=10_000)] = 32
     """A level is judged by this many of its last training groups."""
-    first_max_turns: Annotated[PositiveInt | None, _TRAINER] = None
+    first_max_turns: PositiveInt | None = None
     """The turn cap of training starts here, and grows to `episode.train_max_turns`."""
-    turn_cap_steps: Annotated[PositiveInt, _TRAINER] = 50
+    turn_cap_steps: PositiveInt = 50
     """The steps that the turn cap takes to grow."""
 
 
 class MemorySettings(Section):
     """A notebook that the model reads before an episode and rewrites after it."""
 
-    mode: Annotated[Literal["none", "shared", "branch"], _RULE | Role.OUR_TRAINER] = "none"
+    mode: Annotated[Literal["none", "shared", "branch"], _MEMORY | Role.OUR_TRAINER] = "none"
     """Choose it with `memory=none`, `memory=shared` or `memory=branch`."""
-    dir: Annotated[str | None, Role.TRAIN | _LOCAL | Role.PATH] = None
+    dir: Annotated[str | None, _LOCAL | Role.PATH | only_for("train")] = None
     """The notebooks' folder. With null, it is `memory/` in `out_dir`."""
-    max_lines: Annotated[int, Field(ge=1, le=1000), _RULE] = 20
+    max_lines: Annotated[int, Field(ge=1, le=1000), _MEMORY] = 20
     """The most lines in a notebook."""
-    max_tokens: Annotated[PositiveInt, _RULE] = 256
+    max_tokens: Annotated[PositiveInt, _MEMORY] = 256
     """The most tokens in a notebook."""
-    request: Annotated[str, _RULE] = (
+    request: Annotated[str, _MEMORY] = (
         "Rewrite your notebook for next time, in at most {max_lines} lines of markdown. Keep what will help, and add "
         "what you have learned. Reply with the notebook alone."
     )
     """The message that asks for a rewrite."""
-    train_last_rewrite: Annotated[bool, Role.TRAIN | _WITH_WEIGHTS] = False
+    train_last_rewrite: Annotated[bool, _WITH_WEIGHTS | only_for("train")] = False
     """Also train on the rewrite that follows the last reward, although it cannot have earned that reward."""
-    blank: Annotated[bool, Role.EVAL] = False
+    blank: Annotated[bool, only_for("eval") | Role.PLAYER] = False
     """For `eval`: play with an empty notebook, and carry nothing between attempts."""
 
 
 class AttemptSettings(Section):
     """Several attempts at one task, which together are one sample of a group."""
 
-    count: Annotated[int, Field(ge=1, le=100), _RULE | Role.PAIRED | Role.OUR_TRAINER] = 1
+    count: Annotated[int, Field(ge=1, le=100), _WITH_WEIGHTS | Role.OUR_TRAINER | Role.PAIRED] = 1
     """The number of attempts."""
-    until_success: Annotated[bool, _RULE | Role.PAIRED] = False
+    until_success: Annotated[bool, _WITH_WEIGHTS | Role.PAIRED] = False
     """Stop at the first success."""
-    new_layout: Annotated[bool, _RULE | Role.PAIRED] = False
+    new_layout: Annotated[bool, _WITH_WEIGHTS | Role.PAIRED] = False
     """Give each attempt another layout under the same rules."""
-    carry: Annotated[Literal["transcript", "notebook", "both"], _RULE] = "transcript"
+    carry: Annotated[Literal["transcript", "notebook", "both"], _MEMORY] = "transcript"
     """What a later attempt gets of the earlier ones: the `transcript`, a `notebook` or `both`."""
-    discount: Annotated[Share, Role.TRAIN | _WITH_WEIGHTS] = 0.6
+    discount: Annotated[Share, _WITH_WEIGHTS | only_for("train")] = 0.6
     """An attempt is also credited with the rewards of later ones, discounted by this for each."""
 
 
 class TaskSettings(Section):
     """The tasks of each level. A task is a level and a seed, and is one row of a parquet file."""
 
-    train: Annotated[TaskCount, Role.TRAIN | Role.INHERITED] = 4096
+    train: Annotated[TaskCount, Role.INHERITED | only_for("train")] = 4096
     """The number of training tasks."""
-    val: Annotated[TaskCount, Role.TRAIN | Role.DEMOS | Role.INHERITED | Role.FROM_DEMOS] = 200
+    val: Annotated[TaskCount, Role.INHERITED | Role.FROM_DEMOS | only_for("train", "demos")] = 200
     """The number of held-out tasks."""
 
 
 class MissionSettings(Section):
     """A split by mission, to test on things that training never asks for."""
 
-    held_out: Annotated[list[Pair], _WIRE | Role.SFT | Role.PAIRED | Role.OUR_TRAINER] = []
+    held_out: Annotated[list[Pair], _WIRE | Role.OUR_TRAINER | Role.PAIRED] = []
     """Pairs of a colour and a thing, such as `[red box,green key]`, which no training mission names."""
-    play: Annotated[Literal["unseen", "seen"], _RULE | Role.PAIRED | Role.OUR_TRAINER] = "unseen"
+    play: Annotated[Literal["unseen", "seen"], _WITH_WEIGHTS | Role.OUR_TRAINER | Role.NOT_SFT | Role.PAIRED] = "unseen"
     """Which missions validation and `eval` play: the `unseen`, which name such a pair, or the `seen`."""
 
     def is_held_out(self, mission: str) -> bool:
@@ -329,45 +331,45 @@ class LogSettings(Section):
 class EvalSettings(Section):
     """Who plays in `eval`, `play` and `demos`."""
 
-    policy: Annotated[Literal["auto", "bot", "random", "hf", "vllm", "openai"], _PLAYER] = "auto"
+    policy: Annotated[Literal["auto", "bot", "random", "hf", "vllm", "openai"], Role.PLAYER] = "auto"
     """`bot`, `random`, `hf`, `vllm` or `openai`. `auto` is `vllm` where it and a GPU are present, and else `hf`."""
-    model: Annotated[str | None, Role.VERBATIM] = None
+    model: Annotated[str | None, Role.VERBATIM | Role.INDIRECT] = None
     """A model's name or folder, or the `out_dir` of `train` or `sft`."""
-    adapter: Annotated[str | None, Role.VERBATIM] = None
+    adapter: Annotated[str | None, Role.VERBATIM | Role.INDIRECT] = None
     """The folder of a PEFT adapter to put on the model."""
-    step: NonNegativeInt | None = None
-    """Which checkpoint of a run plays. With null it is the last, and with 0 the model that the run began with."""
-    episodes: TaskCount | None = None
+    step: Annotated[NonNegativeInt | Literal["best"] | None, Role.INDIRECT] = None
+    """Which checkpoint plays: the last with null, the `best` by validation, or with 0 the run's starting model."""
+    episodes: Annotated[TaskCount | None, Role.HARMLESS] = None
     """Tasks for each level. With null, it is `rows.val`."""
-    samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    samples: Annotated[int, Field(ge=1, le=1024), Role.HARMLESS] = 1
     """For `eval`: how often each task is played. Above 1, the summary has pass@k."""
-    split: Annotated[Literal["val", "test"], Role.EVAL | Role.PAIRED] = "val"
+    split: Annotated[Literal["val", "test"], only_for("eval") | Role.PAIRED] = "val"
     """For `eval`: `val` plays the seeds that training validates on, and `test` seeds that nothing else plays."""
-    temperature: Annotated[float, Field(ge=0), _PLAYER] = 0.0
+    temperature: Annotated[float, Field(ge=0), Role.WORDING] = 0.0
     """The sampling temperature. At 0, the model is greedy."""
-    concurrency: Annotated[int, Field(ge=1, le=4096)] = 64
+    concurrency: Annotated[int, Field(ge=1, le=4096), Role.HARMLESS] = 64
     """Episodes that are played at once. With vLLM, there are no more than its cache holds."""
-    name: Annotated[str | None, Role.VERBATIM] = None
+    name: Annotated[str | None, Role.VERBATIM | Role.HARMLESS] = None
     """The player's name in tables and the report. With null, it follows from the policy."""
-    kind: Literal["base", "SFT", "RL", "SFT+RL", "API"] | None = None
+    kind: Annotated[Literal["base", "SFT", "RL", "SFT+RL", "API"] | None, Role.HARMLESS] = None
     """The leaderboard's label: `base`, `SFT`, `RL`, `SFT+RL` or `API`. With null, it follows from the policy."""
-    compare_memory: bool = False
+    compare_memory: Annotated[bool, Role.HARMLESS] = False
     """Also play the same seeds with `memory.blank`, and print the difference."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Role.HARMLESS] = False
     """Run the code that comes with a model, and the functions that a run or an export names. All commands read it."""
-    vllm_args: dict[str, Any] = {}
+    vllm_args: Annotated[dict[str, Any], Role.PLAYER] = {}
     """Further arguments of vLLM's engine."""
-    base_url: Annotated[str | None, _LOCAL] = None
+    base_url: Annotated[str | None, _LOCAL | Role.PLAYER] = None
     """An endpoint's address, such as `http://localhost:8000/v1`."""
-    api_model: Annotated[str | None, _PLAYER] = None
+    api_model: Annotated[str | None, Role.PLAYER] = None
     """The endpoint's name for the model. With null, it is the value of `model`."""
-    api_key_env: Annotated[str, Role.PRIVATE] = "OPENAI_API_KEY"
+    api_key_env: Annotated[str, Role.PRIVATE | Role.HARMLESS] = "OPENAI_API_KEY"
     """The name of the environment variable that holds the endpoint's key, if it needs one."""
-    request_args: Annotated[dict[str, Any], _PLAYER] = {}
+    request_args: Annotated[dict[str, Any], Role.PLAYER] = {}
     """Fields that are added to each request's body. A null takes a field out."""
-    request_timeout: PositiveFloat = 120
+    request_timeout: Annotated[PositiveFloat, Role.HARMLESS] = 120
     """Seconds to wait for one answer of the endpoint."""
-    retries: NonNegativeInt = 6
+    retries: Annotated[NonNegativeInt, Role.HARMLESS] = 6
     """Further tries after a 408, 409, 429 or 5xx, a timeout or a broken connection."""
 
 
@@ -385,23 +387,23 @@ class PlaySettings(Section):
 class DemoSettings(Section):
     """For `demos`. The bot plays, unless `eval` names another policy."""
 
-    episodes: TaskCount = 1000
+    episodes: Annotated[TaskCount, Role.HARMLESS] = 1000
     """Training seeds for each level."""
-    episodes_of: dict[str, TaskCount] = {}
+    episodes_of: Annotated[dict[str, TaskCount], Role.HARMLESS] = {}
     """A level's seeds, where they differ from `episodes`."""
-    best_of: Annotated[int, Field(ge=1, le=1024), Role.DEMOS] = 1
+    best_of: Annotated[int, Field(ge=1, le=1024)] = 1
     """Tries at each seed, of which the best is kept."""
-    noise: Annotated[float, Field(ge=0, lt=1), Role.DEMOS] = 0.0
+    noise: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the bot's turns that are a random move. Those are not trained on."""
-    only_successes: Annotated[bool, Role.DEMOS] = True
+    only_successes: bool = True
     """Drop the episodes that fail."""
-    min_reward: Annotated[float | None, Role.DEMOS] = None
+    min_reward: float | None = None
     """Drop the episodes with a lower reward."""
-    max_turns: Annotated[PositiveInt | None, Role.DEMOS] = None
+    max_turns: PositiveInt | None = None
     """Drop the episodes with more turns."""
-    source: Annotated[str | None, Role.DEMOS | Role.VERBATIM] = None
+    source: Annotated[str | None, Role.VERBATIM] = None
     """An `episodes.jsonl` or its folder, which is filtered instead of playing."""
-    chat: Literal["messages", "prompt_completion"] | None = None
+    chat: Annotated[Literal["messages", "prompt_completion"] | None, Role.HARMLESS] = None
     """Also write `chat.jsonl` for other trainers, as `messages` or as `prompt_completion`."""
 
 
@@ -410,19 +412,19 @@ class SftSettings(Section):
 
     demos: Annotated[Folders, Role.VERBATIM] = []
     """The `out_dir` of `demos`, or a list of them."""
-    epochs: Annotated[float, Field(gt=0, le=1000), Role.SFT] = 1.0
+    epochs: Annotated[float, Field(gt=0, le=1000)] = 1.0
     """Passes over the demonstrations."""
-    batch_size: Annotated[PositiveInt, Role.SFT] = 32
+    batch_size: PositiveInt = 32
     """Sequences in one update."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: Annotated[PositiveInt | None, Role.HARMLESS] = None
     """Sequences of like length in one pass, which spares padding on a CPU. With null, as many tokens as fit."""
-    lr: Annotated[PositiveFloat, Role.SFT] = 2e-4
+    lr: PositiveFloat = 2e-4
     """The learning rate. After a short warm-up it falls along a cosine."""
-    lora_rank: Annotated[NonNegativeInt | None, Role.SFT] = None
+    lora_rank: NonNegativeInt | None = None
     """With null, it is `actor_rollout_ref.model.lora_rank`. At 0, all weights are trained."""
-    save_freq: PositiveInt = 200
+    save_freq: Annotated[PositiveInt, Role.HARMLESS] = 200
     """Steps between checkpoints."""
-    verl_overrides: Annotated[list[str], Role.SFT] = []
+    verl_overrides: list[str] = []
     """Overrides of verl's SFT config, such as `["optim.weight_decay=0.1"]`."""
 
 
@@ -431,8 +433,8 @@ class ExportSettings(Section):
 
     run: Annotated[str | None, Role.VERBATIM] = None
     """The `out_dir` of `train` or `sft`."""
-    step: PositiveInt | None = None
-    """The checkpoint's step. With null, it is the last."""
+    step: PositiveInt | Literal["best"] | None = None
+    """The checkpoint's step, or `best` for the one with the best validation. With null, it is the last."""
     format: Literal["merged", "adapter"] = "merged"
     """`merged` is a whole model, and `adapter` the PEFT adapter of a LoRA run."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -442,11 +444,11 @@ class ExportSettings(Section):
 class TinySettings(Section):
     """The model that is made on the spot when the model's path is `tiny`."""
 
-    width: Annotated[int, Field(ge=32, le=1024, multiple_of=32), Role.TRAIN | Role.SFT] = 64
+    width: Annotated[int, Field(ge=32, le=1024, multiple_of=32)] = 64
     """Its hidden size."""
-    layers: Annotated[int, Field(ge=1, le=24), Role.TRAIN | Role.SFT] = 2
+    layers: Annotated[int, Field(ge=1, le=24)] = 2
     """Its number of layers."""
-    architecture: Annotated[Literal["llama", "qwen3", "qwen3_vl", "qwen2_5_vl"], Role.TRAIN | Role.SFT] = "llama"
+    architecture: Literal["llama", "qwen3", "qwen3_vl", "qwen2_5_vl"] = "llama"
     """`llama`, `qwen3`, `qwen3_vl` or `qwen2_5_vl`. Unless it is given, a view with pictures chooses `qwen3_vl`."""
 
     @property
@@ -458,49 +460,49 @@ class Settings(Section):
     """The run as a whole."""
 
     levels: Annotated[
-        Names, Field(min_length=1), Role.TRAIN | Role.SFT | _WITH_WEIGHTS | Role.WARM_START | Role.VERBATIM
+        Names, Field(min_length=1), only_for("train", "sft") | _WITH_WEIGHTS | Role.WARM_START | Role.VERBATIM
     ] = ["GoToRedBall"]
     """One level, a list such as `[GoToObj,PickupLoc]`, or a suite. `minigrid-agentloop levels` lists them."""
     val_levels: Annotated[Annotated[Names, Field(min_length=1)] | None, _TRAINER | Role.VERBATIM] = None
     """The levels that training validates on. With null, they are `levels`."""
-    seed: Annotated[int, Field(ge=0, lt=2**31), _PLAY | Role.SFT] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31), Role.PLAYER] = 0
     """The seed of the order of tasks, of the tiny model, and of sampling on a CPU."""
-    out_dir: Annotated[str | None, Role.VERBATIM] = None
+    out_dir: Annotated[str | None, Role.VERBATIM | Role.HARMLESS] = None
     """The folder for all that is written. With null, it is `runs/<recipe>_<model>_<levels>_seed<seed>`."""
-    max_logprob_gap: Annotated[PositiveFloat | None, Role.OUR_TRAINER] = None
+    max_logprob_gap: Annotated[PositiveFloat | None, Role.OUR_TRAINER | Role.HARMLESS] = None
     """Training stops when the sampler's and the trainer's log-probs differ by more than this."""
-    max_open_episodes: Annotated[PositiveInt | None, Role.OUR_TRAINER] = None
+    max_open_episodes: Annotated[PositiveInt | None, Role.OUR_TRAINER | Role.HARMLESS] = None
     """Episodes that a trainer plays at once. With null, there are as many as vLLM's cache holds."""
-    check_memory_fit: bool = True
+    check_memory_fit: Annotated[bool, Role.HARMLESS] = True
     """Refuse a run that, by an estimate, does not fit the memory of the GPUs or the host."""
-    skip_no_signal: Annotated[bool, Role.TRAIN] = True
+    skip_no_signal: Annotated[bool, only_for("train")] = True
     """Leave zero-advantage groups out of the update, where that changes no gradient."""
-    share_prefixes: bool = True
+    share_prefixes: Annotated[bool, Role.HARMLESS] = True
     """Compute a prefix that sequences share only once, in a Llama or Qwen text model. It changes no gradient."""
-    single_pass: bool = True
+    single_pass: Annotated[bool, Role.HARMLESS] = True
     """Spare the pass for the old log-probs where the update's own gives the same values. It changes no gradient."""
     max_refills: Annotated[int, Field(ge=0, le=100), _TRAINER] = 0
     """Rounds of dynamic sampling: each replaces a step's zero-advantage groups with new ones."""
 
     env: EnvSettings = EnvSettings()
-    episode: EpisodeSettings = EpisodeSettings()
+    episode: Annotated[EpisodeSettings, Role.NOT_SFT] = EpisodeSettings()
     prompt: PromptSettings = PromptSettings()
     context: ContextSettings = ContextSettings()
-    reward: RewardSettings = RewardSettings()
-    credit: CreditSettings = CreditSettings()
-    imitation: ImitationSettings = ImitationSettings()
-    curriculum: CurriculumSettings = CurriculumSettings()
+    reward: Annotated[RewardSettings, Role.NOT_SFT | Role.PLAYER] = RewardSettings()
+    credit: Annotated[CreditSettings, _TRAINER] = CreditSettings()
+    imitation: Annotated[ImitationSettings, _TRAINER] = ImitationSettings()
+    curriculum: Annotated[CurriculumSettings, _TRAINER] = CurriculumSettings()
     memory: MemorySettings = MemorySettings()
     attempts: AttemptSettings = AttemptSettings()
     rows: TaskSettings = TaskSettings()
     missions: MissionSettings = MissionSettings()
-    log: LogSettings = LogSettings()
-    eval: EvalSettings = EvalSettings()
-    play: PlaySettings = PlaySettings()
-    demos: DemoSettings = DemoSettings()
-    sft: SftSettings = SftSettings()
-    export: ExportSettings = ExportSettings()
-    tiny: TinySettings = TinySettings()
+    log: Annotated[LogSettings, Role.HARMLESS] = LogSettings()
+    eval: Annotated[EvalSettings, only_for("eval", "demos")] = EvalSettings()
+    play: Annotated[PlaySettings, Role.HARMLESS] = PlaySettings()
+    demos: Annotated[DemoSettings, only_for("demos")] = DemoSettings()
+    sft: Annotated[SftSettings, only_for("sft")] = SftSettings()
+    export: Annotated[ExportSettings, Role.HARMLESS] = ExportSettings()
+    tiny: Annotated[TinySettings, only_for("train", "sft")] = TinySettings()
 
     @model_validator(mode="after")
     def _has_no_conflict(self) -> Self:
@@ -529,7 +531,14 @@ class Settings(Section):
 
     def values(self, roles: Role) -> dict[str, Any]:
         """The settings that have any of these roles, by dotted key. Each entry of a dictionary has its own key."""
-        wanted = tuple(f"{key}." for key in self.keys_with(roles))
+        return self._values_of(self.keys_with(roles))
+
+    def values_without(self, roles: Role) -> dict[str, Any]:
+        """The same for those that have none of them."""
+        return self._values_of([declared.key for declared in self.declarations() if not declared.roles & roles])
+
+    def _values_of(self, keys: list[str]) -> dict[str, Any]:
+        wanted = tuple(f"{key}." for key in keys)
         everything = flatten(self.model_dump(mode="json"))
         return {key: value for key, value in everything if f"{key}.".startswith(wanted) and value != {}}
 

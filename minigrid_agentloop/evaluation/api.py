@@ -15,13 +15,14 @@ from anyio.from_thread import start_blocking_portal
 from minigrid_agentloop.client.bundled import server_url
 from minigrid_agentloop.config.compose import load_config
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.data.levels import level_names
+from minigrid_agentloop.data.levels import level_names, notes_on_shared_names
 from minigrid_agentloop.episode.play import Rules
 from minigrid_agentloop.episode.prompts import unfilled_placeholders
 from minigrid_agentloop.episode.types import Policy, Prompt, Reply
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.evaluation.run import evaluate_player
 from minigrid_agentloop.evaluation.setup import Player
+from minigrid_agentloop.storage import digests
 from minigrid_agentloop.storage.run_folder import EPISODES
 
 ReplyFunction = Callable[[list[dict[str, Any]]], str | Awaitable[str]]
@@ -58,10 +59,11 @@ def evaluate(
     if not callable(policy):
         raise ConfigError("The policy must be a function from chat messages to a reply. For a model, use `eval`.")
     if out_dir and Path(out_dir, EPISODES).expanduser().exists():
-        # Nothing tells an edited function from the one that played there, so resuming could mix the two.
+        # A function may depend on what no digest sees, such as a model or a server, so resuming could mix two.
         raise ConfigError(f"{out_dir} already holds episodes. Choose another out_dir, or delete that folder.")
     settings = _settings(levels, episodes, overrides, concurrency)
-    player = Player(settings.eval.name or getattr(policy, "__name__", "function"), settings.eval.kind or "function")
+    name = settings.eval.name or getattr(policy, "__name__", "function")
+    player = Player(name, settings.eval.kind or "function", function=digests.of_function(policy, name))
     with tempfile.TemporaryDirectory() as scratch, server_url(settings.env) as url, start_blocking_portal() as portal:
         folder = Path(out_dir or scratch).expanduser().resolve()
         try:  # the portal's event loop is in a thread of its own, since the caller's may be running
@@ -79,7 +81,10 @@ def _settings(levels: str | Sequence[str], episodes: int, overrides: Sequence[st
     for warning in unfilled_placeholders(config.settings):
         _say(warning)
     chosen = config.settings.with_values({"levels": levels, "eval.episodes": episodes, "eval.concurrency": concurrency})
-    return chosen.with_values({"levels": level_names(chosen)})
+    names = level_names(chosen)
+    for note in notes_on_shared_names(names):
+        print(note)
+    return chosen.with_values({"levels": names})
 
 
 def _say(text: str) -> None:

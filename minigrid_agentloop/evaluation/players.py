@@ -10,7 +10,7 @@ from typing import Any
 from minigrid_agentloop.config.address import parse_address, read_token
 from minigrid_agentloop.config.compose import TINY, Config, load_config
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.data.levels import level_names
+from minigrid_agentloop.data.levels import level_names, notes_on_shared_names
 from minigrid_agentloop.episode.actions import MOVES
 from minigrid_agentloop.episode.play import Rules
 from minigrid_agentloop.episode.prompts import unfilled_placeholders
@@ -25,6 +25,8 @@ from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.policies.random import RandomPolicy
 from minigrid_agentloop.policies.vllm_process import prepare_environment
 from minigrid_agentloop.storage.inheritance import settings_from
+from minigrid_agentloop.storage.resuming import report_taken, settings_to_take, with_taken
+from minigrid_agentloop.storage.run_folder import holds_results, read_run
 from minigrid_agentloop.storage.trained import read_note
 
 
@@ -50,7 +52,26 @@ def load_for_play(overrides: Sequence[str], say: Callable[[str], None], split: s
         # A served model's template may think unless it is told not to. The policy fills these in.
         arguments = {"chat_template_kwargs": {}} | settings.eval.request_args
         settings = settings.with_values({"eval.request_args": arguments})
-    return config, settings.with_values({"levels": level_names(settings, split), "val_levels": None})
+    settings = settings.with_values({"levels": level_names(settings, split), "val_levels": None})
+    settings = _as_begun(config, settings, "demos" if split == "train" else "eval", say)
+    for note in notes_on_shared_names(settings.levels):
+        say(note)
+    return config, settings
+
+
+def _as_begun(config: Config, settings: Settings, command: str, say: Callable[[str], None]) -> Settings:
+    """Going on in a folder that the user names keeps what they do not set."""
+    folder = Path(settings.out_dir).expanduser() if settings.out_dir and not config.recipe else None
+    stored = read_run(folder) if folder and holds_results(folder) else None
+    if not stored or stored["command"] != command:
+        return settings
+    values = settings_to_take(stored, config, settings)
+    if config.was_given("minigrid.val_levels"):
+        values.pop("minigrid.levels", None)
+    taken = report_taken(values, folder)
+    if taken:
+        say(taken)
+    return with_taken(settings, stored, values)
 
 
 def _engine(stored: dict[str, Any] | None) -> str:
@@ -103,12 +124,12 @@ async def _open_model(
     from minigrid_agentloop.sampler.loading import load_tokenizer
 
     logging.disable_progress_bar()
+    source = player.tokenizer or player.trained_with.get("tokenizer_path") or str(player.model)
+    template = player.chat_template or player.trained_with.get("custom_chat_template")
     try:
-        tokenizer = await asyncio.to_thread(
-            load_tokenizer, str(player.model), settings.env.has_pictures, trusted, player.chat_template
-        )
+        tokenizer = await asyncio.to_thread(load_tokenizer, source, settings.env.has_pictures, trusted, template)
     except Exception as error:  # the hub's and the loaders' errors share no base
-        raise ConfigError(f"Cannot load the model {player.model}: {one_line(error)}") from None
+        raise ConfigError(f"Cannot load the model {source}: {one_line(error)}") from None
     rules = Rules.from_settings(settings, tokenizer, listed_end_ids(str(player.model)))
     with tempfile.TemporaryDirectory(prefix="minigrid-") as scratch:
         model = str(player.model)

@@ -29,9 +29,33 @@ from minigrid_agentloop.evaluation.setup import Player, notebooks_for
 from minigrid_agentloop.evaluation.summary import Score, summarise
 from minigrid_agentloop.files import append_jsonl, rewriting_jsonl, write_text
 from minigrid_agentloop.policies.bot import ADVICE, BotPolicy
-from minigrid_agentloop.storage.run_folder import EPISODES, SUMMARY, check_same_run, claim, describe_settings, read_run
+from minigrid_agentloop.storage.identity import Run
+from minigrid_agentloop.storage.run_folder import (
+    EPISODES,
+    SUMMARY,
+    check_same_run,
+    claim,
+    describe_settings,
+    holds_results,
+    note_refused,
+    read_run,
+)
 
 Play = tuple[Task, int]  # a task, and which of its samples
+
+
+def describe_evaluation(settings: Settings, player: Player, out_dir: Path) -> Run:
+    name = f"{player.name}, memory blanked" if settings.memory.blank else player.name
+    if settings.env.blank_pictures:
+        name += ", pictures blanked"
+    notebooks = notebooks_for(player, settings)
+    texts = [notebooks[each] for each in sorted(notebooks)]
+    return describe_play("eval", settings, replace(player, name=name), out_dir) | {"notebooks": texts}
+
+
+def describe_play(command: str, settings: Settings, player: Player, out_dir: Path) -> Run:
+    digests = player.digests(is_served=settings.eval.policy == "openai")
+    return describe_settings(command, settings, out_dir, player=player.describe(), digests=digests)
 
 
 async def evaluate_player(
@@ -43,13 +67,8 @@ async def evaluate_player(
     say: Callable[[str], None],
 ) -> tuple[list[Score], dict[str, Any]]:
     """Return the episodes' scores and their summary. The policy is opened only if `out_dir` still lacks an episode."""
-    notebooks = notebooks_for(player, settings)
-    name = f"{player.name}, memory blanked" if settings.memory.blank else player.name
-    if settings.env.blank_pictures:
-        name += ", pictures blanked"
-    described = describe_settings("eval", settings, out_dir) | {"player": player.describe() | {"name": name}}
-    described["notebooks"] = [notebooks[each] for each in sorted(notebooks)]
-    stored = read_run(out_dir)
+    described = describe_evaluation(settings, player, out_dir)
+    stored = read_run(out_dir) if holds_results(out_dir) else None
     described["split_by_hash"] = not stored or stored.get("split_by_hash", False)  # an older one keeps its tasks
     check_same_run(out_dir, described)
     async with EnvServer(url, settings.env) as server:
@@ -61,8 +80,9 @@ async def evaluate_player(
         tasks = [start.task for each in held_out.values() for start in each.starts]
         with claim(out_dir, described):
             write_plan(out_dir, tasks, settings.eval.samples)
-            evaluation = Evaluation(server, settings, out_dir, notebooks)
+            evaluation = Evaluation(server, settings, out_dir, notebooks_for(player, settings))
             missing = len(evaluation.missing(tasks))
+            name = described["player"]["name"]
             say(f"{name}: {missing} of {len(tasks) * settings.eval.samples} episodes to play, into {out_dir}")
             if missing:
                 async with opened as (policy, rules):
@@ -126,9 +146,15 @@ class Evaluation:
         for name in (name for name, text in notebooks.items() if text.split() != self.notebooks[name].split()):
             tqdm.write(f"Warning: {name} is over minigrid.memory's limits, and is cut at a line's end.")
 
+        noted: set[str] = set()
+
         async def play_and_keep(job: Play) -> str | None:
             task, sample = job
             episode, counts = await self._play_one(task, sample, policy, rules, notebooks)
+            refused = getattr(policy, "refused", set()) - noted
+            if refused:
+                note_refused(self.out_dir, refused)
+                noted.update(refused)
             append_jsonl(self._path, [to_record(episode) | counts | ({"rollout": sample} if sample else {})])
             self._scores[job] = Score.of(episode, counts)
             return episode.error
@@ -145,6 +171,9 @@ class Evaluation:
         summary = summarise(self.scores(tasks), self.settings.attempts.count, seen_layouts)
         for level, each in held_out.items():
             summary["levels"][level] |= {"is_split": each.is_split, "layouts": each.layouts}
+        used = (read_run(self.out_dir) or {}).get("used")
+        if used:
+            summary["used"] = used
         write_text(self.out_dir / SUMMARY, json.dumps(summary, indent=2) + "\n")
         return summary
 

@@ -1,7 +1,6 @@
 """Who plays. A run's folder brings its own model."""
 
-import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,12 @@ from minigrid_agentloop.data.notebooks import MAX_BYTES, Texts
 from minigrid_agentloop.data.task_files import training_layouts
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import read_user_text
+from minigrid_agentloop.storage import digests
 from minigrid_agentloop.storage.run_folder import holding, read_run
 from minigrid_agentloop.storage.trained import (
     Checkpoint,
+    base_of_adapter,
+    check_base,
     find_checkpoint,
     inherited_layouts,
     join_layouts,
@@ -21,7 +23,6 @@ from minigrid_agentloop.storage.trained import (
     read_note,
 )
 
-_WEIGHTS = ("*.safetensors", "*.bin", "model_*.pt")
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -34,24 +35,30 @@ class Player:
     run: Path | None = None
     step: int = 0
     checkpoint: Path | None = None
-    chat_template: str | None = None
     notebooks: dict[str, str] = field(default_factory=dict)  # the checkpoint's
+    trained_with: dict[str, Any] = field(default_factory=dict)  # the tokenizer and the template of those weights
+    tokenizer: str | None = None  # these two are the user's, and win
+    chat_template: str | None = None
+    function: str | None = None  # the digest of a policy in Python
 
     def describe(self) -> dict[str, Any]:
         weights = {"model": self.model, "adapter": self.adapter, "run": self.run and str(self.run), "step": self.step}
-        return {"name": self.name, "kind": self.kind, **weights, "weights_written": self._last_written()}
+        others = {"tokenizer": self.tokenizer, "chat_template": self.chat_template, "function": self.function}
+        return {"name": self.name, "kind": self.kind, **weights, **others}
+
+    def digests(self, is_served: bool) -> dict[str, str | None]:
+        """An endpoint's weights are its own, whatever lies here under their name."""
+        found = {"player.run": self.checkpoint and digests.of_path(str(self.checkpoint))}
+        for key, folder in {"model": self.model, "adapter": self.adapter, "tokenizer": self.tokenizer}.items():
+            parts = [digests.of_path(folder), digests.of_configuration(folder)] if folder and not is_served else []
+            found[f"player.{key}"] = "".join(filter(None, parts))
+        return found
 
     def trained_layouts(self) -> dict[str, set[str]]:
         listed = [read_layouts(folder) for folder in (self.run, self.model, self.adapter) if folder]
         if self.run and (run := read_run(self.run)):
             listed += [training_layouts(self.run), inherited_layouts(run["actor_rollout_ref"]["model"])]
         return join_layouts(*listed)
-
-    def _last_written(self) -> int | None:
-        """Tells new weights at an old path from the ones whose episodes are already logged."""
-        folders = [Path(path) for path in (self.model, self.adapter, self.checkpoint) if path and self.kind != "API"]
-        files = (file for folder in folders for pattern in _WEIGHTS for file in folder.glob(pattern))
-        return max((int(file.stat().st_mtime) for file in files), default=None)
 
 
 def run_of(settings: Settings) -> tuple[Path, dict[str, Any]] | None:
@@ -80,8 +87,14 @@ def choose_player(settings: Settings, config: Config) -> Player:
     if found and options.adapter:
         raise ConfigError("A run's folder brings its own weights. With minigrid.eval.adapter, give a plain model.")
     if found:
-        return _trained_player(find_checkpoint(*found, options.step), options)
-    return _model_player(options, config)
+        player = _trained_player(find_checkpoint(*found, options.step), options)
+    elif options.step is not None:
+        raise ConfigError("minigrid.eval.step names a checkpoint. Give a run's folder in minigrid.eval.model.")
+    else:
+        player = _model_player(options, config)
+    tokenizer = config.get("actor_rollout_ref.model.tokenizer_path")
+    template = config.get("actor_rollout_ref.model.custom_chat_template")
+    return replace(player, tokenizer=tokenizer and _located(tokenizer), chat_template=template)
 
 
 def notebooks_for(player: Player, settings: Settings) -> Texts:
@@ -112,13 +125,25 @@ def _model_player(options: EvalSettings, config: Config) -> Player:
         adapter = str(Path(adapter).expanduser().resolve())
         if not Path(adapter, _ADAPTER_CONFIG).exists():
             raise ConfigError(f"{adapter} is not a PEFT adapter: it has no {_ADAPTER_CONFIG}.")
-        model = model or json.loads(Path(adapter, _ADAPTER_CONFIG).read_text()).get("base_model_name_or_path")
+        model = model or base_of_adapter(Path(adapter))
     model = model or (config.get(key) if config.recipe or config.was_given(key) else None)
     if not model or model == "tiny":
         raise ConfigError("Say who plays: minigrid.eval.model=MODEL or a run's folder, or minigrid.eval.policy=bot.")
-    model = str(Path(model).expanduser().resolve()) if Path(model).expanduser().exists() else model
+    model = _located(model)
     note = read_note(adapter or model) or {"kind": "SFT" if adapter else "base"}
-    return Player(options.name or Path(adapter or model).name, options.kind or note["kind"], model, adapter)
+    trained_with = {}
+    if adapter:
+        check_base(model, note.get("base_digest"), adapter)
+        if Path(adapter, "tokenizer_config.json").exists():
+            trained_with = {"tokenizer_path": adapter}
+    name = options.name or Path(adapter or model).name
+    return Player(name, options.kind or note["kind"], model, adapter, trained_with=trained_with)
+
+
+def _located(name: str) -> str:
+    """A folder's absolute path, or else a name on the hub."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.exists() else name
 
 
 def _trained_player(checkpoint: Checkpoint, options: EvalSettings) -> Player:
@@ -130,6 +155,6 @@ def _trained_player(checkpoint: Checkpoint, options: EvalSettings) -> Player:
         run=checkpoint.folder,
         step=checkpoint.step,
         checkpoint=checkpoint.shards,
-        chat_template=checkpoint.model_config["custom_chat_template"],
+        trained_with=checkpoint.model_config,
         notebooks=checkpoint.notebooks,
     )

@@ -10,10 +10,11 @@ from typing import Any
 
 from minigrid_agentloop.config.compose import MODEL, Config
 from minigrid_agentloop.errors import one_line
+from minigrid_agentloop.launcher.branching import source_of
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.sft_config import lora_rank
 from minigrid_agentloop.storage.run_folder import holds_results, read_run
-from minigrid_agentloop.storage.trained import ADAPTER, read_note, starting_model
+from minigrid_agentloop.storage.trained import ADAPTER, base_of_adapter, is_replaced, read_note, starting_model
 
 _A = "actor_rollout_ref"
 _ADAPTER_PATH = f"{_A}.model.lora_adapter_path"
@@ -29,15 +30,16 @@ def base_and_adapter(config: Config, command: str) -> dict[str, Any]:
     if not rank or config.get(_ADAPTER_PATH) or not note or "adapter" not in note or not adapter_config.exists():
         return {}
     peft = json.loads(adapter_config.read_text())
-    base = peft["base_model_name_or_path"]
+    base = base_of_adapter(adapter_config.parent) or ""
 
-    began_with = _model_of_stored_run(config.out_dir)
+    began_with = _model_of_stored_run(config)
     if began_with and starting_model(began_with) == export:
         if not began_with["lora_adapter_path"]:  # its checkpoints fit only the weights that it began with
             return {}
+        base = began_with["path"]
     elif not _computes_in_16_bits(config):
         return {}
-    elif obstacle := _obstacle(config, rank, peft, note["adapter"]):
+    elif obstacle := _obstacle(config, rank, base, peft, note):
         warn(
             f"Warning: this run rounds the merged weights of {export} to 16 bits, and loses some of their training. "
             f"It would start from their base and adapter instead, but {obstacle}."
@@ -50,9 +52,10 @@ def base_and_adapter(config: Config, command: str) -> dict[str, Any]:
     return values
 
 
-def _model_of_stored_run(out_dir: Path) -> dict[str, Any] | None:
-    stored = read_run(out_dir)
-    if stored and stored["command"] in ("train", "sft") and holds_results(out_dir):
+def _model_of_stored_run(config: Config) -> dict[str, Any] | None:
+    """Of the run that this one resumes, or branches from."""
+    stored = read_run(config.out_dir) if holds_results(config.out_dir) else source_of(config)
+    if stored and stored["command"] in ("train", "sft"):
         return stored[_A]["model"]
     return None
 
@@ -62,14 +65,15 @@ def _computes_in_16_bits(config: Config) -> bool:
     return "32" not in trainer
 
 
-def _obstacle(config: Config, rank: int, peft: dict[str, Any], made_with: dict[str, Any]) -> str | None:
-    base = Path(peft["base_model_name_or_path"])
-    if base.is_absolute() and not base.exists():
+def _obstacle(config: Config, rank: int, base: str, peft: dict[str, Any], note: dict[str, Any]) -> str | None:
+    if Path(base).is_absolute() and not Path(base).exists():
         return f"the base, {base}, is not there"
+    if is_replaced(base, note.get("base_digest")):
+        return f"the base, {base}, has been replaced"
     if config.get(f"{_A}.actor.use_kl_loss"):
         return "the KL reference would then be the base"
     ours = config.resolved()[_A]["model"] | {"lora_rank": rank}
-    theirs = made_with | {"lora_rank": peft["r"], "lora_alpha": peft["lora_alpha"]}
+    theirs = note["adapter"] | {"lora_rank": peft["r"], "lora_alpha": peft["lora_alpha"]}
     for key, value in theirs.items():
         if ours.get(key) != value:
             return f"the adapter was made with {key}={one_line(value, 40)}"

@@ -17,6 +17,7 @@ from minigrid_agentloop.config.compose import (
     MODEL,
     TINY,
     Config,
+    as_override,
     load_config,
 )
 from minigrid_agentloop.config.declaration import Role
@@ -25,13 +26,14 @@ from minigrid_agentloop.config.hooks import absolute, hook_paths
 from minigrid_agentloop.config.requirements import VISION_TOWER
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.demos import COUNTS, levels_in
-from minigrid_agentloop.data.levels import level_name, level_names, spell_out
+from minigrid_agentloop.data.levels import level_name, level_names, notes_on_shared_names, spell_out
 from minigrid_agentloop.data.task_files import SPLITS, task_file
 from minigrid_agentloop.episode.prompts import unfilled_placeholders
-from minigrid_agentloop.errors import ConfigError, one_line
+from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import is_installed
+from minigrid_agentloop.launcher.branching import SOURCE, base_of_source, source_of
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
-from minigrid_agentloop.launcher.checks.model_files import is_shrunk, model_name
+from minigrid_agentloop.launcher.checks.model_files import TOKENIZER_FROM, is_shrunk, model_name
 from minigrid_agentloop.launcher.console import warn
 from minigrid_agentloop.launcher.forking import PY_EXECUTABLE
 from minigrid_agentloop.launcher.from_export import base_and_adapter
@@ -39,8 +41,9 @@ from minigrid_agentloop.launcher.modes import values_for_mode
 from minigrid_agentloop.launcher.rehearsal import rehearsal_of
 from minigrid_agentloop.launcher.tasks import other_sources
 from minigrid_agentloop.rl.agreement import LIMIT, obstacle_to_gap
+from minigrid_agentloop.storage.identity import counts
 from minigrid_agentloop.storage.inheritance import check_same_observation, inherit
-from minigrid_agentloop.storage.resuming import values_to_take
+from minigrid_agentloop.storage.resuming import report_taken, values_to_take
 from minigrid_agentloop.storage.run_folder import choose_out_dir, holds_results, read_run
 from minigrid_agentloop.storage.trained import SFT_MODEL, exported_model, read_note
 
@@ -55,14 +58,20 @@ def resolve(
     overrides: Sequence[str], directory: Path = CONFIG_DIR, name: str = CONFIG_NAME, rehearsing: bool = False
 ) -> Config:
     """The config of `train`."""
-    return with_derived_values(chosen_config(overrides, directory, name, rehearsing))
+    return _with_levels_explained(with_derived_values(chosen_config(overrides, directory, name, rehearsing)))
 
 
 def resolve_sft(overrides: Sequence[str], rehearsing: bool) -> Config:
     config = _with_demonstrations(_with_starting_model(overrides, CONFIG_DIR, CONFIG_NAME))
     if rehearsing:
         config = rehearsal_of(config, lambda each: _out_dir(each, "sft"))
-    return with_derived_values(_with_stored_run(config, "sft"), "sft")
+    return _with_levels_explained(with_derived_values(_with_stored_run(config, "sft"), "sft"))
+
+
+def _with_levels_explained(config: Config) -> Config:
+    for note in notes_on_shared_names(config.settings.all_levels):
+        warn(note)
+    return config
 
 
 def chosen_config(
@@ -70,6 +79,10 @@ def chosen_config(
 ) -> Config:
     """All of `train`'s config but the values that follow from others."""
     config = _with_starting_model(overrides, directory, name)
+    base = base_of_source(config)
+    if MODEL in base:  # the model chooses other settings, so they are composed anew
+        config = _with_starting_model([as_override(MODEL, base.pop(MODEL)), *overrides], directory, name)
+    config = config.with_values(base)
     if rehearsing:
         config = _with_workable_gap_limit(config)
         check_consistency(with_derived_values(config))  # the rehearsal has other sizes, and could hide a mistake
@@ -107,14 +120,24 @@ def _with_starting_model(overrides: Sequence[str], directory: Path, name: str) -
 def _with_stored_run(config: Config, command: str) -> Config:
     """A resume keeps what the user does not set, so a default can change without stranding a run."""
     out_dir = _out_dir(config, command)
-    stored = read_run(out_dir) if holds_results(out_dir) else None
-    if not stored or stored["command"] != command or stored.get("recipe") != config.recipe:
+    is_resumed = holds_results(out_dir)
+    stored = read_run(out_dir) if is_resumed else source_of(config)
+    if not stored or stored["command"] != command:
+        return config
+    if stored["minigrid"]["env"]["url"] and not config.settings.env.url and not config.was_given("minigrid.env.url"):
+        raise ConfigError(
+            f"The run in {stored['minigrid']['out_dir']} had its own server. Give minigrid.env.url again, or set it "
+            "to null for the bundled one."
+        )
+    if is_resumed and not config.get(SOURCE) and counts(SOURCE, stored):  # it is not read again
+        config = config.with_values({SOURCE: stored["trainer"].get("resume_from_path")})
+    if stored.get("recipe") != config.recipe:
         return config
     values = values_to_take(stored, with_derived_values(config, command))
-    changes = [f"{key}={one_line(old, 40)}" for key, (old, new) in values.items() if old != new]
-    if not changes:
+    said = report_taken(values, stored["minigrid"]["out_dir"])
+    if not said:
         return config
-    warn(f"Taken from the run in {out_dir}: {', '.join(changes)}. For a new run, choose another minigrid.out_dir.")
+    warn(f"{said} For a new run, choose another minigrid.out_dir." if is_resumed else said)
     stored_keys = dict(flatten(stored)).keys()
     for key in values.keys() - stored_keys:  # an entry of a dictionary, which the run did without
         config = config.without(key)
@@ -220,10 +243,11 @@ def _defaults(config: Config) -> dict[str, Any]:
 
 def _absolute_paths(config: Config) -> dict[str, Any]:
     """Ray's workers do not share our working directory."""
-    keys = ["actor_rollout_ref.model.lora_adapter_path", "trainer.default_local_dir"]
+    keys = ["actor_rollout_ref.model.lora_adapter_path", "trainer.default_local_dir", SOURCE]
     keys += [f"minigrid.{key}" for key in Settings.keys_with(Role.PATH)]
-    if config.get(MODEL) != TINY and Path(config.get(MODEL)).expanduser().exists():  # else it is a name on the hub
-        keys.append(MODEL)
+    for key in (MODEL, TOKENIZER_FROM):
+        if config.get(key) not in (None, TINY) and Path(config.get(key)).expanduser().exists():  # else it is on the hub
+            keys.append(key)
     values = {key: str(Path(config.get(key)).expanduser().resolve()) for key in keys if config.get(key)}
     for key, path in hook_paths(config.settings).items():
         values[f"minigrid.{key}"] = absolute(path)

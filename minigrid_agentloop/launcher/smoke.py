@@ -59,6 +59,7 @@ def _shortened(config: Config, folder: Path) -> Config:
         "minigrid.memory.dir": None,
         "trainer.default_local_dir": str(folder / "checkpoints"),
         "trainer.resume_mode": "auto",
+        "trainer.resume_from_path": None,
         "trainer.rollout_data_dir": None,
         "trainer.logger": ["console"],
         "trainer.total_training_steps": 2,

@@ -16,6 +16,7 @@ from minigrid_agentloop.episode.prompts import load_instructions
 from minigrid_agentloop.episode.types import Episode
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.files import read_jsonl, write_text
+from minigrid_agentloop.launcher.branching import SOURCE, begin_branch, check_branch, is_branch
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.doctor import Findings, Report, examine
 from minigrid_agentloop.launcher.checks.machine import check_packages, checking_imports
@@ -28,20 +29,36 @@ from minigrid_agentloop.launcher.tasks import other_sources, provide_tasks
 from minigrid_agentloop.launcher.tracking import wandb_run_values
 from minigrid_agentloop.models.hub import download_model
 from minigrid_agentloop.storage.checkpoints import last_checkpoint
-from minigrid_agentloop.storage.resuming import cautions_on_resuming
-from minigrid_agentloop.storage.run_folder import METRICS, TINY_FOLDER, check_same_run, claim, describe_run, read_run
+from minigrid_agentloop.storage.run_folder import (
+    METRICS,
+    TINY_FOLDER,
+    check_same_run,
+    claim,
+    describe_run,
+    read_run,
+    record,
+)
 from minigrid_agentloop.storage.trained import join_layouts, read_layouts, write_layouts
 
 MAIN_PPO = [sys.executable, "-m", "verl.trainer.main_ppo", f"--config-dir={CONFIG_DIR}", f"--config-name={CONFIG_NAME}"]
 _INSTRUCTIONS = "instructions.txt"
 
 
-def train(config: Config, program: Sequence[str], report: Report) -> None:
+def train(config: Config, program: Sequence[str], report: Report) -> bool:
+    """Return whether there was anything to do. If not, the folder is as it was."""
     out_dir = config.out_dir
-    run = describe_run("train", config)
     settings = config.settings
+    steps = config.get("trainer.total_training_steps")
+    run = describe_run("train", config)
     check_same_run(out_dir, run)
-    cautions = cautions_on_resuming(read_run(out_dir), run, last_saved_step(config))
+    check_branch(config, run)
+    shown = settings.all_levels + other_sources(config, SPLITS)
+    done = _steps_done(config)
+    if done >= steps:
+        say(f"This run has finished its {done} steps. Raise trainer.total_training_steps to go on.")
+        say(Progress(out_dir, shown, done, settings.log.verbose, say).summary())
+        return False
+    run |= _rescheduled(config)
     report("packages", check_packages(config))
     with ExitStack() as whole_run:
         python = whole_run.enter_context(quick_python(config))
@@ -49,26 +66,47 @@ def train(config: Config, program: Sequence[str], report: Report) -> None:
             findings = examine(config, url, report)
             whole_run.enter_context(claim(out_dir, run))
             trained_on, overlaps = asyncio.run(provide_tasks(config, url()))
-        write_layouts(out_dir, join_layouts(read_layouts(out_dir) if last_saved_step(config) else {}, trained_on))
-        for warning in [*overlaps, *cautions]:
-            say(warning)
-        steps = config.get("trainer.total_training_steps")
+        begin_branch(config, run)
         saved = last_saved_step(config)
-        shown = settings.all_levels + other_sources(config, SPLITS)
+        write_layouts(out_dir, join_layouts(read_layouts(out_dir) if saved else {}, trained_on))
+        for warning in overlaps:
+            say(warning)
         progress = Progress(out_dir, shown, steps, settings.log.verbose, say)
-        if saved >= steps and _was_logged(out_dir, saved):
-            say(f"This run has finished its {saved} steps. Raise trainer.total_training_steps to go on.")
-        else:
-            _copy_instructions(config)
-            model = provide_model(config, findings, resuming=saved > 0)
-            for_verl = config.with_values(_launch_values(config, model) | wandb_run_values(config, resuming=saved > 0))
-            if python and program[0] == sys.executable:
-                for_verl = for_verl.with_values({PY_EXECUTABLE: shlex.quote(python)})
-                program = [python, *program[1:]]
-            _run_trainer(for_verl, program, progress)
+        _copy_instructions(config)
+        model = provide_model(config, findings, resuming=saved > 0)
+        record(out_dir, run | describe_run("train", config))  # a model from the hub has a digest only now
+        for_verl = config.with_values(_launch_values(config, model) | wandb_run_values(config, resuming=saved > 0))
+        if python and program[0] == sys.executable:
+            for_verl = for_verl.with_values({PY_EXECUTABLE: shlex.quote(python)})
+            program = [python, *program[1:]]
+        _run_trainer(for_verl, program, progress)
         say("\n".join([progress.summary(), *overlaps]))
         if config.rehearsing:
             _conclude_rehearsal(config)
+    return True
+
+
+def _steps_done(config: Config) -> int:
+    """Those that will not be taken again. A run that saves no checkpoints is done once it has logged its last."""
+    step = last_saved_step(config)
+    stored = read_run(config.out_dir)
+    if not step and stored and stored["command"] == "train" and stored["trainer"]["save_freq"] <= 0:
+        step = stored["trainer"]["total_training_steps"]
+    return step if _was_logged(config.out_dir, step) else step - 1
+
+
+def _rescheduled(config: Config) -> dict[str, Any]:
+    """A run whose schedule was stretched on the way is not pooled with one that was that long from the start."""
+    stored = read_run(config.out_dir)
+    saved = last_saved_step(config)
+    if not stored or not saved:
+        return {}
+    old = stored["trainer"]["total_training_steps"]
+    new = config.get("trainer.total_training_steps")
+    if old == new or config.get("actor_rollout_ref.actor.optim.lr_scheduler_type") == "constant":
+        return {}
+    say(f"From step {saved} on, the learning rate follows a schedule of {new} steps instead of {old}.")
+    return {"rescheduled": {saved: old}}
 
 
 def command_line(config: Config, program: Sequence[str]) -> str:
@@ -96,6 +134,10 @@ def announce_start(config: Config) -> None:
 def _launch_values(config: Config, model: str) -> dict[str, Any]:
     """What verl is told beyond the run's config: where every node finds the files, and how Ray starts."""
     values = model_values(config, model) | local_ray_values(config)
+    if is_branch(config):  # the checkpoint has been copied, and there may be later ones by now
+        values |= {SOURCE: None, "trainer.resume_mode": "auto"}
+    elif config.get(SOURCE):
+        values["trainer.resume_mode"] = "resume_path"
     if config.settings.prompt.instructions_file:
         values["minigrid.prompt.instructions_file"] = str(config.out_dir / _INSTRUCTIONS)
     return values

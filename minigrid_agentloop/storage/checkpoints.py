@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrid_agentloop.errors import ConfigError
-from minigrid_agentloop.files import write_text
+from minigrid_agentloop.files import read_jsonl, write_text
 
 _VERL_MARKER = "latest_checkpointed_iteration.txt"
 _COMPLETE = "complete"
@@ -31,13 +31,29 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
     return state
 
 
-def mark_complete(folder: Path, step: int, keep: int | None = None) -> None:
-    """Also delete the weights of all but the last `keep`. After a resume verl has forgotten the earlier ones."""
+def mark_complete(folder: Path, step: int) -> None:
     write_text(folder / f"global_step_{step}" / _COMPLETE, "")
+
+
+def validations(metrics: Path) -> dict[int, tuple[float, float]]:
+    """The success rate and the reward of each step that was trained and validated."""
+    lines = read_jsonl(metrics) if metrics.exists() else []
+    validated = [line for line in lines if line["step"] and line.get("val/success") is not None]
+    return {line["step"]: (line["val/success"], line.get("val/reward") or 0.0) for line in validated}
+
+
+def best_of(scores: dict[int, tuple[float, float]]) -> int | None:
+    """Of equals, the latest."""
+    return max(scores, key=lambda step: (scores[step], step), default=None)
+
+
+def delete_old_weights(folder: Path, step: int, keep: int | None, metrics: Path) -> None:
+    """Keep those of the best validation, and the last `keep` up to `step`."""
     if not keep:
         return
     saved = [each for each in _steps(folder, _COMPLETE) if each <= step]
-    for old in saved[:-keep]:
+    best = best_of({each: score for each, score in validations(metrics).items() if each in saved})
+    for old in set(saved[:-keep]) - {best}:
         (folder / f"global_step_{old}" / _COMPLETE).unlink()
         for role in ("actor", "critic"):
             shutil.rmtree(folder / f"global_step_{old}" / role, ignore_errors=True)

@@ -43,7 +43,7 @@ def _inherited(config: Config, stored: dict[str, Any], role: Role, warn: Callabl
     theirs = Settings.parse(stored["minigrid"])
     ours = config.settings.values(role)
     ours |= {key: absolute(path) for key, path in hook_paths(config.settings).items()}  # as a run stores them
-    changes_results = theirs.values(Role.EVAL)
+    changes_results = theirs.values_without(Role.NOT_EVAL)
     taken = {}
     for key, value in theirs.values(role).items():
         replaced_by_file = key == "prompt.instructions" and config.was_given("minigrid.prompt.instructions_file")

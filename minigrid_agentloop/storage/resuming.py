@@ -1,90 +1,110 @@
-"""What a resume takes from the stored run, and whether the two are then the same run.
+"""What a resume or a branch takes from a stored run, so that a default can change without stranding it.
 
-They may differ in how long, where and how fast they go. A stored config may be anybody's, so only plain values are
-taken from it: what names code, a file, an address or the machine has to be given again.
+A stored config may be anybody's, so only plain values are taken from it: what names code, a file, an address or the
+machine has to be given again.
 """
 
 import re
-from fnmatch import fnmatch
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from minigrid_agentloop.config.compose import Config
 from minigrid_agentloop.config.declaration import Role
-from minigrid_agentloop.config.dotted_keys import flatten
+from minigrid_agentloop.config.dotted_keys import flatten, matches, nest
 from minigrid_agentloop.config.hooks import BUILT_IN
 from minigrid_agentloop.config.settings import Settings
+from minigrid_agentloop.errors import one_line
+from minigrid_agentloop.storage.identity import Run, counts, identity_of, method_of  # noqa: F401
 
-# Our own settings declare whose results they change. These are the other keys that do, or that shape a checkpoint.
-_MODEL = """
-    actor_rollout_ref.model.*path  actor_rollout_ref.model.custom_chat_template  actor_rollout_ref.model.*_modules
-    actor_rollout_ref.model.lora_*  actor_rollout_ref.model.override_config.*  actor_rollout_ref.actor.strategy
-    actor_rollout_ref.actor.optim.override_optimizer_config.*  trainer.device  trainer.n_gpus_per_node  trainer.nnodes
-"""
-_REINFORCEMENT = """
-    algorithm.*  data.*_files  data.*_max_samples  data.seed  data.train_batch_size
-    actor_rollout_ref.actor.optim.*  actor_rollout_ref.actor.ppo_mini_batch_size  actor_rollout_ref.actor.ppo_epochs
-    actor_rollout_ref.actor.*shuffle  actor_rollout_ref.actor.data_loader_seed  actor_rollout_ref.actor.*clip*
-    actor_rollout_ref.actor.*loss*  actor_rollout_ref.actor.tau_*  actor_rollout_ref.actor.entropy_coeff
-    actor_rollout_ref.actor.freeze_*  actor_rollout_ref.actor.*qat.*  actor_rollout_ref.actor.fsdp_config.fsdp_size
-    actor_rollout_ref.rollout.n  actor_rollout_ref.rollout.temperature  actor_rollout_ref.rollout.top_?
-    actor_rollout_ref.rollout.seed  actor_rollout_ref.rollout.do_sample  actor_rollout_ref.rollout.ignore_eos
-    actor_rollout_ref.rollout.quantization  actor_rollout_ref.rollout.val_kwargs.*  trainer.critic_warmup
-"""
-_CRITIC = """
-    critic.model.*path  critic.model.*_modules  critic.model.lora_*  critic.optim.*  critic.ppo_mini_batch_size
-    critic.ppo_epochs  critic.cliprange_value  critic.loss_*
-"""
-_PLAYER = "player.model  player.adapter  player.run  player.step  player.weights_written  notebooks"
-_COMPARED = {
-    "train": f"{_MODEL} {_REINFORCEMENT}",
-    "sft": f"{_MODEL} demonstrations",
-    "eval": _PLAYER,
-    "demos": _PLAYER,
+Values = dict[str, tuple[Any, Any]]  # the stored value and the present one, by dotted key
+
+_LENGTHS = {
+    "train": "trainer.total_training_steps  trainer.test_freq  trainer.save_freq",
+    "sft": "minigrid.sft.save_freq",
+    "eval": "minigrid.eval.episodes  minigrid.eval.samples",
+    "demos": "minigrid.demos.episodes",
 }
-_ONLY_SPEED = "*.attn_implementation  *.fused  *.foreach"
-_ALSO_TAKEN = "trainer.total_training_steps  trainer.test_freq  trainer.save_freq  trainer.v1.trainer_mode"
+# Any other text of verl's might name a module or a file.
+_SAFE_WORDS = """
+    algorithm.*  *loss_mode  *loss_agg_mode  *loss_type  *.optim.*_type  *.optim.warmup_style  *_modules  *dtype
+    *.strategy  trainer.v1.trainer_mode  trainer.v1.sampler.*_strategy
+"""
 _NEVER_TAKEN = """
-    *path  *_files  *_target_  *.custom_chat_template  *.override_config.*  *.optimizer  *.optimizer_impl
-    *.quantization  *.qat.*  trainer.device  trainer.n_gpus_per_node  trainer.nnodes  minigrid.sft.verl_overrides
+    *path  *_file  *_files  *_lib  *.custom_chat_template  *.override_config.*  *.engine_kwargs.*  *.qat.*  skip.*
+    trainer.n_gpus_per_node  trainer.nnodes  minigrid.sft.verl_overrides  minigrid.demos.source  minigrid.eval.policy
+    minigrid.eval.api_model  minigrid.eval.*_args.*
 """
 
 
-def values_to_take(stored: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
-    """The stored and the present value of each key that the user has not set, and that is safe to take."""
-    roles = Role[stored["command"].upper()] | Role.INHERITED
+def settings_to_take(stored: Run, config: Config, settings: Settings) -> Values:
+    """Those of our settings that the user has not set."""
     theirs = Settings.parse(stored["minigrid"])
-    old = _by_full_key(theirs, roles)
-    new = _by_full_key(config.settings, roles)
-    tree = config.resolved()
+    old = _by_full_key(theirs.values_without(Role.PRIVATE | Role.PATH))
+    new = _by_full_key(settings.values_without(Role.PRIVATE | Role.PATH))
+    inherited = _by_full_key(theirs.values(Role.INHERITED))
 
-    # The user also sets some values by way of other keys: verl's limits, a file of instructions, and the mode.
-    stated = _by_full_key(Settings.parse(tree["minigrid"]), roles)
-    left_out = {key for key in new if new[key] != stated.get(key)}
-    if config.settings.prompt.instructions_file:
+    # The user also sets some values by way of other keys: verl's limits, and a file of instructions.
+    stated = Settings.parse(OmegaConf.to_container(config.tree.minigrid, resolve=True))
+    implied = _by_full_key(config.settings.values_without(Role(0))).items()
+    as_stated = _by_full_key(stated.values_without(Role(0)))
+    left_out = {key for key, value in implied if value != as_stated.get(key)}
+    if settings.prompt.instructions_file:
         left_out.add("minigrid.prompt.instructions")
-    if config.was_given("trainer.v1.trainer_mode"):
-        left_out.add("algorithm.rollout_correction.rollout_is")
-
-    left_out.update(_by_full_key(config.settings, Role.PRIVATE | Role.PATH))
-    for key, hook in _by_full_key(theirs, Role.CODE).items():
+    for key, hook in _by_full_key(theirs.values(Role.CODE)).items():
         if hook is not None and hook not in BUILT_IN:
             left_out.update([key, key.replace(".functions.", ".weights.")])
 
-    patterns = _compared_patterns(stored)
-    if stored["command"] == "train":
-        patterns += f" {_ALSO_TAKEN}"
-    present = dict(flatten(tree))
-    for key, value in flatten(stored):
-        if key in present and _matches(key, patterns):
-            old[key] = value
-            new[key] = present[key]
+    keys = [key for key in old | new if key in inherited or _is_wanted(key, stored)]
+    return {
+        key: (old.get(key), new.get(key))
+        for key in keys
+        if key not in left_out and _can_be_taken(key, old.get(key), config)
+    }
 
-    values = {}
-    for key in old | new:
-        is_safe = re.fullmatch(r"[\w.-]+", key, re.ASCII) and _is_plain(old.get(key))
-        if is_safe and key not in left_out and not _matches(key, _NEVER_TAKEN) and not config.was_given(key):
-            values[key] = (old.get(key), new.get(key))
-    return values
+
+def values_to_take(stored: Run, config: Config) -> Values:
+    """The same, and verl's keys."""
+    old = dict(flatten(stored))
+    written = dict(flatten(OmegaConf.to_container(config.tree)))
+    present = dict(flatten(config.resolved()))
+    values = settings_to_take(stored, config, config.settings)
+    for key, value in old.items():
+        is_known = key in present or matches(key, "actor_rollout_ref.*.mixed_precision.*_dtype")
+        is_safe = not _holds_text(value) or matches(key, _SAFE_WORDS)
+        if is_known and is_safe and not key.startswith("minigrid.") and _is_wanted(key, stored):
+            if _can_be_taken(key, value, config):
+                values[key] = (value, present.get(key))
+    if config.was_given("trainer.v1.trainer_mode"):
+        values.pop("algorithm.rollout_correction.rollout_is", None)
+
+    # A key that followed another in the stored run goes on following it.
+    followers = {key for key in present if key not in written or not _is_plain(written[key])}
+    leaders = {key: old[key] for key in written.keys() & old.keys() - followers if _is_plain(old[key])}
+    as_stored = config.with_values({key: value for key, value in leaders.items() if value != written[key]})
+    return {key: pair for key, pair in values.items() if key not in followers or as_stored.get(key) != pair[0]}
+
+
+def with_taken(settings: Settings, stored: Run, values: Values) -> Settings:
+    """An entry of a dictionary goes, if the stored run did without it."""
+    stored_keys = dict(flatten(stored)).keys()
+    kept = {key: value for key, value in flatten({"minigrid": settings.model_dump(mode="json")}) if key not in values}
+    taken = {key: old for key, (old, _) in values.items() if key in stored_keys}
+    return Settings.parse(nest(kept | taken, into={})["minigrid"])
+
+
+def report_taken(values: Values, folder: object) -> str | None:
+    changes = [f"{key}={one_line(old, 40)}" for key, (old, new) in values.items() if old != new]
+    return f"Taken from the run in {folder}: {', '.join(changes)}." if changes else None
+
+
+def _is_wanted(key: str, stored: Run) -> bool:
+    return counts(key, stored) or matches(key, _LENGTHS[stored["command"]])
+
+
+def _can_be_taken(key: str, value: Any, config: Config) -> bool:
+    is_safe = re.fullmatch(r"[\w.-]+", key, re.ASCII) and _is_plain(value) and not matches(key, _NEVER_TAKEN)
+    return bool(is_safe) and not config.was_given(key)
 
 
 def _is_plain(value: Any) -> bool:
@@ -96,74 +116,9 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, int | float | None)
 
 
-def differences(stored: dict[str, Any], run: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and the new value of each key that keeps `run` from resuming `stored`.
-
-    Many of verl's keys follow from our settings, so where one of ours differs, it alone is named.
-    """
-    for identity in (_own_settings, _other_keys):
-        old = identity(stored)
-        new = identity(run)
-        changed = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-        if changed:
-            return changed
-    return {}
+def _holds_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and any(map(_holds_text, value)))
 
 
-def identity_of(run: dict[str, Any]) -> dict[str, Any]:
-    """All that `differences` compares."""
-    return _own_settings(run) | _other_keys(run)
-
-
-def _own_settings(run: dict[str, Any]) -> dict[str, Any]:
-    values = _by_full_key(Settings.parse(run["minigrid"]), Role[run["command"].upper()])
-    if values.get("minigrid.eval.policy") in ("hf", "vllm"):  # one player, whichever engine runs its weights
-        values["minigrid.eval.policy"] = "a local model"
-    return values
-
-
-def _other_keys(run: dict[str, Any]) -> dict[str, Any]:
-    patterns = _compared_patterns(run)
-    values = {}
-    for key, value in flatten(run):
-        if isinstance(value, list):  # task files are named from the run's folder, so that it can be moved
-            value = [str(item).removeprefix(str(run["minigrid"]["out_dir"])) for item in value]
-        if _matches(key, patterns) and not _matches(key, _ONLY_SPEED):
-            values[key] = value
-    return values
-
-
-def _by_full_key(settings: Settings, roles: Role) -> dict[str, Any]:
-    return {f"minigrid.{key}": value for key, value in settings.values(roles).items()}
-
-
-def _compared_patterns(run: dict[str, Any]) -> str:
-    patterns = f"levels_code {_COMPARED[run['command']]}"
-    if run["command"] == "train" and run["algorithm"]["adv_estimator"] == "gae":
-        patterns += _CRITIC
-    return patterns
-
-
-def _matches(key: str, patterns: str) -> bool:
-    return any(fnmatch(key, pattern) for pattern in patterns.split())
-
-
-def cautions_on_resuming(stored: dict[str, Any] | None, run: dict[str, Any], saved_step: int) -> list[str]:
-    """Changes that are allowed, although they bear on what is learned."""
-    if not stored or not saved_step:
-        return []
-    cautions = []
-    digests = {f"reward.functions.{name}": digest for name, digest in stored.get("reward_code", {}).items()}
-    for key, digest in (digests | stored.get("hook_code", {})).items():
-        if run["hook_code"].get(key) != digest:
-            cautions.append(f"Warning: the file of minigrid.{key} has changed, so this run may mix two methods.")
-    if stored["minigrid"]["env"]["url"] and not run["minigrid"]["env"]["url"]:
-        cautions.append("Warning: the run had its own server, and goes on with the bundled one. See minigrid.env.url.")
-    old = stored["trainer"]["total_training_steps"]
-    new = run["trainer"]["total_training_steps"]
-    if old != new and run["actor_rollout_ref"]["actor"]["optim"]["lr_scheduler_type"] != "constant":
-        cautions.append(
-            f"Warning: the learning rate's schedule now spans {new} steps instead of {old}, so the rate "
-            f"{'jumps up' if new > old else 'drops'} after step {saved_step}."
-        )
-    return cautions
+def _by_full_key(values: dict[str, Any]) -> dict[str, Any]:
+    return {f"minigrid.{key}": value for key, value in values.items()}

@@ -1,24 +1,28 @@
 """Whose `out_dir` it is. verl would resume from any checkpoint that it finds there."""
 
 import fcntl
-import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from minigrid_agentloop.config.compose import Config
-from minigrid_agentloop.config.hooks import code_digests
+from minigrid_agentloop.config.compose import TINY, Config
+from minigrid_agentloop.config.dotted_keys import matches
+from minigrid_agentloop.config.hooks import hook_files
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.prompts import load_instructions
 from minigrid_agentloop.errors import ConfigError, one_line
-from minigrid_agentloop.files import write_text
-from minigrid_agentloop.storage.resuming import differences
+from minigrid_agentloop.files import read_jsonl, write_text
+from minigrid_agentloop.storage import digests
+from minigrid_agentloop.storage.earlier_releases import settings_in, with_digests
+from minigrid_agentloop.storage.identity import Run, counts, differences, essence, identity_of
+from minigrid_agentloop.storage.paths import is_hook, moved_to, paths_in
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -36,6 +40,7 @@ _WRITTEN_BY = {
     "eval": (SUMMARY, "plan.json", "report.html"),
     "demos": ("demos.json", "dropped.jsonl", "chat.jsonl"),
 }
+_MADE_BY_A_RUN = f". {EPISODES} {TINY_FOLDER} model model/adapter merged-step* adapter-step* checkpoints/global_step_*"
 _HOLDINGS = {"train": "a training run", "sft": "a fine-tuning run", "eval": "an evaluation", "demos": "demonstrations"}
 
 
@@ -44,26 +49,76 @@ def choose_out_dir(settings: Settings, kind: str, model: str) -> Path:
         return Path(settings.out_dir).expanduser().resolve()
     levels = "+".join(settings.levels)
     if len(levels) > _LONGEST_NAME:
-        levels = f"{len(settings.levels)}-levels-{hashlib.sha256(levels.encode()).hexdigest()[:8]}"
+        levels = f"{len(settings.levels)}-levels-{digests.of_text(levels)[:8]}"
     name = re.sub(r"[^\w.+-]+", "-", f"{kind}_{model[-2 * _LONGEST_NAME :]}_{levels}_seed{settings.seed}")
     return Path(os.environ.get("MINIGRID_HOME") or ".", "runs", name).resolve()
 
 
-def describe_run(command: str, config: Config) -> dict[str, Any]:
-    described = describe_settings(command, config.settings, config.out_dir)
-    described["hook_code"] = code_digests(config.settings)
-    return {"recipe": config.recipe, "began_as": config.began_as, **config.resolved(), **described}
+def own_folder(settings: Settings, name: str, describe: Callable[[Path], Run]) -> Path:
+    """The user's out_dir. Else the usual folder or a numbered one: that which holds this very run, or the first free.
+
+    Another server may play another game, so here its address counts too.
+    """
+    run = describe(Path(os.devnull))
+    usual = choose_out_dir(settings, run["command"], name)
+    if settings.out_dir:
+        return usual
+    for folder in [usual, *usual.parent.glob(f"{usual.name}-[0-9]*")]:
+        stored = read_run(folder)
+        is_same_server = stored and stored["minigrid"]["env"]["url"] == run["minigrid"]["env"]["url"]
+        if stored and is_same_server and identity_of(stored) == identity_of(run):
+            return folder
+    numbered = (usual.with_name(f"{usual.name}-{number}") for number in count(2))
+    return next(folder for folder in chain([usual], numbered) if not holds_results(folder))
 
 
-def describe_settings(command: str, settings: Settings, out_dir: Path) -> dict[str, Any]:
-    """The settings as they are stored: with the instructions themselves, since their file may change."""
+def describe_run(command: str, config: Config) -> Run:
+    tree = config.resolved()
+    del tree["minigrid"]
+    about = {"recipe": config.recipe, "began_as": config.began_as}
+    return describe_settings(command, config.settings, config.out_dir, **about, **tree)
+
+
+def describe_settings(command: str, settings: Settings, out_dir: Path, **more: Any) -> Run:
+    """What config.yaml holds: the settings, `more`, and a digest and the maker of each file that they name."""
     stored: dict[str, Any] = settings.model_dump(mode="json") | {"out_dir": str(out_dir)}
     if settings.prompt.instructions_file:
         stored["prompt"] |= {"instructions": load_instructions(settings), "instructions_file": None}
-    described = {"format_version": FORMAT_VERSION, "command": command, "minigrid": stored}
+    run = more | {"minigrid": stored, "format_version": FORMAT_VERSION, "command": command}
+
+    code = {f"minigrid.{key}": file for key, file in hook_files(settings).items()}
     if settings.env.levels_file:
-        described["levels_code"] = hashlib.sha256(Path(settings.env.levels_file).read_bytes()).hexdigest()[:16]
-    return described
+        code["minigrid.env.levels_file"] = Path(settings.env.levels_file)
+    found = {key: digests.of_code(file) for key, file in code.items()} | more.get("digests", {})
+    for key, path in _inputs(run).items():
+        if key not in found:
+            found[key] = digests.of_path(path)
+    return run | {"digests": {key: digest for key, digest in found.items() if digest}, "made_by": _makers(run)}
+
+
+def _inputs(run: Run) -> dict[str, str]:
+    """The paths that count, less code and what the run makes for itself."""
+    own = Path(run["minigrid"]["out_dir"])
+    inputs = {}
+    for key, path in paths_in(run).items():
+        is_made_here = path == TINY or Path(path).is_relative_to(own / "rows")
+        if counts(key, run) and not is_hook(key) and not is_made_here:
+            inputs[key] = path
+    return inputs
+
+
+def _makers(run: Run, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The run that made each input, where one of ours did."""
+    seen = (*seen, Path(run["minigrid"]["out_dir"]))
+    essences: dict[Path, Run] = {}  # YAML writes one object once
+    makers = {}
+    for key, name in _inputs(run).items():
+        path = Path(name)
+        for folder in [path, *path.parents[:2]] if path.is_absolute() else []:
+            part = str(path.relative_to(folder))
+            if folder not in seen and matches(part, _MADE_BY_A_RUN) and (maker := read_run(folder, seen=seen)):
+                makers[key] = {"part": part, "run": essences.setdefault(folder, essence(maker))}
+    return makers
 
 
 def find_log(given: str, key: str) -> Path:
@@ -76,8 +131,13 @@ def find_log(given: str, key: str) -> Path:
 
 
 def holds_results(out_dir: Path) -> bool:
-    """A folder in which nothing was logged or saved yet belongs to nobody."""
-    return (out_dir / METRICS).exists() or (out_dir / EPISODES).exists() or any(out_dir.glob("checkpoints/*"))
+    """A folder belongs to nobody until something is logged or saved there, other than errors."""
+    if (out_dir / METRICS).exists() or any(out_dir.glob("checkpoints/*")):
+        return True
+    logs = [out_dir / name for name in (EPISODES, "dropped.jsonl") if (out_dir / name).exists()]
+    if not (out_dir / CONFIG).exists():
+        return bool(logs)
+    return any(not record.get("error") for log in logs for record in read_jsonl(log))
 
 
 def is_in_use(out_dir: Path) -> bool:
@@ -90,7 +150,7 @@ def is_in_use(out_dir: Path) -> bool:
     return False
 
 
-def check_same_run(out_dir: Path, run: dict[str, Any]) -> None:
+def check_same_run(out_dir: Path, run: Run) -> None:
     if out_dir.is_file():
         raise ConfigError(f"{out_dir} is a file. Choose another minigrid.out_dir.")
     stored = read_run(out_dir)
@@ -107,16 +167,28 @@ def check_same_run(out_dir: Path, run: dict[str, Any]) -> None:
         raise ConfigError(f"{out_dir} holds results but no readable {CONFIG}. {fix}")
     if stored["command"] != run["command"]:
         raise ConfigError(f"{out_dir} holds {holding(stored)}. {fix}")
-    changes = [
-        f"\n  {key} was {one_line(old, 60)}, and is now {one_line(new, 60)}"
-        for key, (old, new) in differences(stored, run).items()
-    ]
+    changes = differences(identity_of(stored), identity_of(run))
     if changes:
-        raise ConfigError(
-            f"{out_dir} holds a different run:{''.join(changes[:5])}\n{fix} To resume, give the old values."
-        )
+        raise ConfigError(f"{out_dir} holds a different run:{listed(changes)}\n{fix} {_how_to_go_on(run)}")
     if run.get("trainer", {}).get("resume_mode") == "disable":
         raise ConfigError(f"{out_dir} holds a run, and trainer.resume_mode=disable would write over it. {fix}")
+
+
+def _how_to_go_on(run: Run) -> str:
+    if run["command"] != "train":
+        return "To resume, give the old values."
+    return (
+        "To resume, give the old values. To go on from its weights with the new ones, add another minigrid.out_dir "
+        "and trainer.resume_from_path=FOLDER/checkpoints/global_step_N."
+    )
+
+
+def listed(changes: dict[str, tuple[Any, Any]]) -> str:
+    """Many of verl's keys follow from our settings, so where one of ours differs, it alone is named."""
+    keys = [key for key in changes if key.startswith("minigrid.")] or list(changes)
+    return "".join(
+        f"\n  {key} was {one_line(changes[key][0], 60)}, and is now {one_line(changes[key][1], 60)}" for key in keys[:5]
+    )
 
 
 def check_same_tasks(out_dir: Path, settings: Settings) -> None:
@@ -125,12 +197,12 @@ def check_same_tasks(out_dir: Path, settings: Settings) -> None:
         raise ConfigError(f"{out_dir} holds a run with other minigrid.rows. Choose another minigrid.out_dir.")
 
 
-def holding(run: dict[str, Any]) -> str:
+def holding(run: Run) -> str:
     return _HOLDINGS.get(run["command"], "a model")
 
 
-def read_run(out_dir: Path, name: str = CONFIG) -> dict[str, Any] | None:
-    """The stored config. A setting that came with a later release than the run's has its default."""
+def read_run(out_dir: Path, name: str = CONFIG, seen: tuple[Path, ...] = ()) -> Run | None:
+    """The stored config, as this release would have written it in the place where it lies now."""
     try:
         stored = yaml.load((out_dir / name).read_text(encoding="utf-8-sig"), yaml.CSafeLoader)
     except (OSError, UnicodeError, yaml.YAMLError):
@@ -140,18 +212,22 @@ def read_run(out_dir: Path, name: str = CONFIG) -> dict[str, Any] | None:
     if stored.get("format_version", 1) > FORMAT_VERSION:
         raise ConfigError(f"{out_dir} was written by a newer release. Upgrade minigrid-agentloop.")
     try:
-        settings = Settings.parse(stored["minigrid"])
-        if "level_rules" not in settings.prompt.model_fields_set or "prompt" not in settings.model_fields_set:
-            settings = settings.with_values({"prompt.level_rules": False})
-        return stored | {"minigrid": settings.model_dump(mode="json")}
+        run = stored | {"minigrid": settings_in(stored).model_dump(mode="json")}
     except ConfigError as error:
         raise ConfigError(
             f"{out_dir / name} cannot be used: {error}\nUndo any edit to it or, if a newer release wrote it, upgrade."
         ) from None
+    if run["command"] not in _HOLDINGS:
+        return run
+    folder = out_dir.resolve()
+    if "digests" in run:
+        return moved_to(folder, run)
+    run = moved_to(folder, with_digests(run, folder))
+    return run | {"made_by": _makers(run, seen)}
 
 
 @contextmanager
-def claim(out_dir: Path, run: dict[str, Any]) -> Iterator[None]:
+def claim(out_dir: Path, run: Run) -> Iterator[None]:
     """Hold the folder for one run. The lock goes with the process, however that ends."""
     with ExitStack() as held:
         try:
@@ -160,6 +236,33 @@ def claim(out_dir: Path, run: dict[str, Any]) -> Iterator[None]:
             raise ConfigError(f"Another run is using {out_dir}. Stop it, or choose another minigrid.out_dir.") from None
         except OSError:
             pass  # some network file systems have no locks
-        check_same_run(out_dir, run)
-        write_text(out_dir / CONFIG, yaml.safe_dump(run, sort_keys=False, allow_unicode=True))
+        record(out_dir, run)
         yield
+
+
+def note_download(out_dir: Path, run: Run) -> None:
+    """A model on the hub has a digest only once it is here, and the hub may have another by now."""
+    names = {key: name for key, name in _inputs(run).items() if not Path(name).exists()}
+    found = {key: digest for key, name in names.items() if (digest := digests.of_path(name))}
+    if found:
+        record(out_dir, run | {"digests": run["digests"] | found})
+
+
+def note_refused(out_dir: Path, keys: set[str]) -> None:
+    """The result was made without these settings. They keep their values too, so that its command resumes it."""
+    run = read_run(out_dir)
+    if run and keys:
+        record(out_dir, run | {"used": run.get("used", {}) | dict.fromkeys(sorted(keys))})
+
+
+def record(out_dir: Path, run: Run) -> None:
+    """Write config.yaml. What was noted while the stored results were made stays."""
+    check_same_run(out_dir, run)
+    stored = read_run(out_dir) if holds_results(out_dir) else None
+    if stored:
+        run = dict(run)
+        for key in ("digests", "used", "rescheduled"):
+            if key in stored:
+                run[key] = stored[key] | run.get(key, {})
+        run["made_by"] = run["made_by"] | stored["made_by"]
+    write_text(out_dir / CONFIG, yaml.safe_dump(run, sort_keys=False, allow_unicode=True))

@@ -3,12 +3,14 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import write_text
-from minigrid_agentloop.storage.checkpoints import last_checkpoint, read_state
-from minigrid_agentloop.storage.run_folder import TINY_FOLDER, read_run
+from minigrid_agentloop.storage import digests
+from minigrid_agentloop.storage.checkpoints import best_of, last_checkpoint, read_state, validations
+from minigrid_agentloop.storage.identity import counts
+from minigrid_agentloop.storage.run_folder import METRICS, TINY_FOLDER, read_run
 
 NOTE = "minigrid.yaml"
 LAYOUTS = "trained_layouts.json"
@@ -16,6 +18,7 @@ SFT_MODEL = "model"  # the folder in which `sft` leaves its result
 ADAPTER = "adapter"  # the folder in which a merged export keeps the adapter that went into it
 # A run can go on training that adapter if it agrees on these keys of verl's `model`, and on the rank and alpha.
 SHAPE_AN_ADAPTER = ("target_modules", "exclude_modules", "tokenizer_path", "custom_chat_template")
+_MODEL = "actor_rollout_ref.model"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Checkpoint:
     @property
     def model_config(self) -> dict[str, Any]:
         return self.run["actor_rollout_ref"]["model"]
+
+    @property
+    def base_digest(self) -> str | None:
+        return digests.of_path(self.base_model)
 
 
 def read_note(model: str | None) -> dict[str, Any] | None:
@@ -72,10 +79,14 @@ def kind_at(run: dict[str, Any], step: int) -> str:
     return "SFT+RL" if start.startswith("SFT") else "RL"
 
 
-def find_checkpoint(folder: Path, run: dict[str, Any], step: int | None) -> Checkpoint:
-    # The folder may have been moved since, and its checkpoints with it.
-    checkpoints = folder / run["trainer"]["default_local_dir"].removeprefix(f"{run['minigrid']['out_dir']}/")
-    if step is None:
+def find_checkpoint(folder: Path, run: dict[str, Any], step: int | Literal["best"] | None) -> Checkpoint:
+    """`run` is the config in `folder`. With no step, it is the last."""
+    checkpoints = Path(run["trainer"]["default_local_dir"])
+    if step == "best":
+        step = best_of(validations(folder / METRICS))
+        if not step:
+            raise ConfigError(f"{folder} has validated no checkpoint, so none is the best. Give a step, or none.")
+    elif step is None:
         step = last_checkpoint(checkpoints)
         if not step:
             raise ConfigError(
@@ -86,9 +97,48 @@ def find_checkpoint(folder: Path, run: dict[str, Any], step: int | None) -> Chec
     saved = sorted(int(path.relative_to(checkpoints).parts[0].rpartition("_")[2]) for path in found)
     if step and step not in saved:
         raise ConfigError(f"{folder} has no checkpoint of step {step}. There are: {', '.join(map(str, [0, *saved]))}.")
+    source = run["trainer"].get("resume_from_path")
+    if not step and source and counts("trainer.resume_from_path", run):
+        raise ConfigError(f"{folder} began with the checkpoint {source}. Give that run, and that step.")
     shards = checkpoints / f"global_step_{step}" / inner if step else None
+
+    base = base_model_of(folder, run)
+    needs_its_weights = not shards or (shards / "lora_train_meta.json").exists()
+    check_base(base, run["digests"].get(f"{_MODEL}.path") if needs_its_weights else None, folder)
+    adapter = run["actor_rollout_ref"]["model"]["lora_adapter_path"]
+    if adapter and not shards:
+        check_base(adapter, run["digests"].get(f"{_MODEL}.lora_adapter_path"), folder)
     state = read_state(checkpoints / f"global_step_{step}") or {}
-    return Checkpoint(folder, run, step, base_model_of(folder, run), shards, state.get("notebooks", {}))
+    return Checkpoint(folder, run, step, base, shards, state.get("notebooks", {}))
+
+
+def check_base(base: str, digest: str | None, trained: Path | str) -> None:
+    """An adapter loads on any weights of the right shape, and then plays badly without a word."""
+    if Path(base).is_absolute() and not Path(base).exists():
+        raise ConfigError(
+            f"{trained} was trained from {base}, which is not there. Put it back, or move the two folders together."
+        )
+    if is_replaced(base, digest):
+        raise ConfigError(
+            f"{trained} was trained from other weights than those now in {base}: their digest was {digest}, and is "
+            f"now {digests.of_path(base)}. Put the old ones back."
+        )
+
+
+def is_replaced(model: str, digest: str | None) -> bool:
+    return bool(digest) and digests.of_path(model) not in (None, digest)
+
+
+def base_of_adapter(adapter: Path) -> str | None:
+    """An adapter that lies in its run's folder has moved with that run, which knows where the base is now."""
+    base = json.loads((adapter / "adapter_config.json").read_text()).get("base_model_name_or_path")
+    if not base or not Path(base).is_absolute() or Path(base).exists():
+        return base
+    for folder in adapter.parents[:2]:
+        run = read_run(folder)
+        if run and run["command"] in ("train", "sft") and Path(base_model_of(folder, run)).name == Path(base).name:
+            return base_model_of(folder, run)
+    return base
 
 
 def base_model_of(folder: Path, run: dict[str, Any]) -> str:

@@ -23,12 +23,21 @@ class CheckpointManager(FSDPCheckpointManager):
             if outcome.unexpected_keys:
                 raise ConfigError(f"{local_path} holds an adapter for other layers. Check the model's target_modules.")
         if self.should_load_optimizer:
-            self.optimizer.load_state_dict(self._read(local_path, "optim"))
+            # Only the moments are taken. The rate and the rest are the config's, which a branch may have changed.
+            groups = self.optimizer.state_dict()["param_groups"]
+            self.optimizer.load_state_dict(self._read(local_path, "optim") | {"param_groups": groups})
         if self.should_load_extra:
             extra = self._read(local_path, "extra_state")
             self.load_rng_state(extra["rng"])
             if self.lr_scheduler and extra["lr_scheduler"]:
-                self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+                self._move_schedule_to(extra["lr_scheduler"]["last_epoch"])
+
+    def _move_schedule_to(self, step: int) -> None:
+        schedule = self.lr_scheduler
+        rates = [rate * share(step) for rate, share in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)]
+        schedule.load_state_dict(schedule.state_dict() | {"last_epoch": step, "_last_lr": rates})
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     def _read(self, folder: str, part: str) -> dict[str, Any]:
         """This rank's file, with its shards on the mesh of the running model."""

@@ -37,7 +37,8 @@ from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
 from minigrid_agentloop.rl.methods import Methods
 from minigrid_agentloop.rl.rollout_state import RolloutState
-from minigrid_agentloop.storage.checkpoints import mark_complete
+from minigrid_agentloop.storage.checkpoints import delete_old_weights, mark_complete
+from minigrid_agentloop.storage.run_folder import METRICS
 from minigrid_agentloop.training import validation
 from minigrid_agentloop.training.batch import Batch
 from minigrid_agentloop.training.cpu.client import BatchingClient
@@ -83,6 +84,9 @@ class EpisodeTrainer(PPOTrainer):
         self._update(batch, metrics, timer)
         self._recorder.tokens(step, batch, self.tokenizer)
         self._step_metrics = metrics
+        if self._is_validated_but_not_saved(step):  # it may turn out to be the best
+            with timer("save_checkpoint"):
+                self._save_checkpoint()
         return batch.meta
 
     def _update(self, batch: Batch, metrics: dict[str, Any], timer: Any) -> None:
@@ -138,8 +142,13 @@ class EpisodeTrainer(PPOTrainer):
         self._recorder.log.stash_metrics(self.global_steps, self._step_metrics)
         self._state.save(self.global_steps, self._rollouts.tasks_in_flight)
         super()._save_checkpoint()
+        mark_complete(Path(self.config.trainer.default_local_dir), self.global_steps)
+
+    def _is_validated_but_not_saved(self, step: int) -> bool:
         trainer = self.config.trainer
-        mark_complete(Path(trainer.default_local_dir), self.global_steps, trainer.max_actor_ckpt_to_keep)
+        if trainer.save_freq <= 0 or trainer.test_freq <= 0 or step >= self.total_training_steps:
+            return False
+        return step % trainer.test_freq == 0 and step % trainer.save_freq != 0
 
     def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
         """verl's means are over sequences, which weighs long episodes more. Where we have a value, it stays."""
@@ -147,6 +156,8 @@ class EpisodeTrainer(PPOTrainer):
         super()._compute_metrics(batch, metrics, *arguments, **options)
         metrics |= ours
         self._recorder.log.add_metrics(self.global_steps, metrics)
+        checkpoints = Path(self.config.trainer.default_local_dir)
+        delete_old_weights(checkpoints, self.global_steps, self._to_keep, Path(self._settings.out_dir or ".", METRICS))
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
         """Pad only as far as an equal share for each rank and mini-batch needs."""
@@ -171,6 +182,8 @@ class EpisodeTrainer(PPOTrainer):
         RolloutReplicaRegistry.register("vllm", lambda: import_module(f"{__package__}.vllm_replica").Replica)
         if config.trainer.total_training_steps:
             config.trainer.total_epochs = config.trainer.total_training_steps  # else it stops early, without a word
+        self._to_keep = config.trainer.max_actor_ckpt_to_keep
+        config.trainer.max_actor_ckpt_to_keep = None  # verl would delete the best one too
         super().__init__(config)
         # In every mode a step takes one whole batch, and what is in flight is ours to save.
         self.trainer_mode = "sync"

@@ -11,12 +11,8 @@ from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.storage.inheritance import settings_from
-from minigrid_agentloop.storage.resuming import differences
-from minigrid_agentloop.storage.run_folder import describe_run
 from tests.support.commands import command
 from tests.support.servers import ROOT
-
-A = "actor_rollout_ref"
 
 
 def test_the_tree_gets_each_default_from_the_class():
@@ -51,50 +47,6 @@ def test_a_resolved_config_cannot_be_changed():
     with pytest.raises(Exception, match="read-only"):
         config.tree.trainer.nnodes = 2
     assert (config.with_values({"trainer.nnodes": 2}).get("trainer.nnodes"), config.get("trainer.nnodes")) == (2, 1)
-
-
-@pytest.fixture(scope="module")
-def first_run():
-    return resolve(["recipe=l40s", "minigrid.out_dir=/a/run"])
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("minigrid.context.max_tokens", 2048),  # five of verl's keys follow it
-        ("minigrid.curriculum.weights.GoToRedBall", 2.0),
-        (f"{A}.actor.optim.lr", 0.5),
-        (f"{A}.actor.clip_ratio_high", 0.28),
-        (f"{A}.actor.kl_loss_coef", 0.5),
-        (f"{A}.actor.policy_loss.loss_mode", "gspo"),
-        (f"{A}.model.lora_rank", 8),
-        (f"{A}.model.override_config.attention_dropout", 0.1),
-        (f"{A}.rollout.n", 4),
-        (f"{A}.rollout.top_k", 20),
-        ("algorithm.norm_adv_by_std_in_grpo", False),
-    ],
-)
-@pytest.mark.slow
-def test_resuming_names_the_one_setting_that_changes_what_is_learned(first_run, key, value):
-    changed = differences(describe_run("train", first_run), describe_run("train", first_run.with_values({key: value})))
-    assert changed == {key: (first_run.get(key), value)}
-
-
-def test_resuming_compares_nothing_else(first_run):
-    harmless = {
-        "minigrid.sft.lr": 0.5,
-        "minigrid.eval.temperature": 1.0,
-        "minigrid.env.call_timeout": 5,
-        "data.dataloader_num_workers": 2,
-        "trainer.ray_wait_register_center_timeout": 1,
-        f"{A}.nccl_timeout": 1,
-        f"{A}.actor.use_torch_compile": False,
-        f"{A}.actor.optim.override_optimizer_config.fused": True,
-        f"{A}.model.override_config.attn_implementation": "flash_attention_2",
-        f"{A}.rollout.tensor_model_parallel_size": 2,
-        f"{A}.rollout.engine_kwargs.vllm.swap_space": 1,
-    }
-    assert not differences(describe_run("train", first_run), describe_run("train", first_run.with_values(harmless)))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from minigrid_agentloop.config.dotted_keys import flatten, nest
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.launcher.resolve import resolve
-from minigrid_agentloop.storage.resuming import cautions_on_resuming
 from minigrid_agentloop.storage.run_folder import check_same_run, claim, describe_run, read_run
 
 pytestmark = pytest.mark.slow
@@ -98,11 +97,16 @@ def test_nothing_that_runs_or_is_private_is_taken():
         "ray_kwargs.ray_init.address": "planted",
         "ray_kwargs.ray_init.runtime_env.env_vars.LD_PRELOAD": "planted",
         "trainer.nnodes": 2,
+        "trainer.resume_from_path": None,
+        "trainer.checkpoint_callback_class": "planted",
+        "reward.reward_manager.name": "planted",
+        "skip.rollout.enable": True,
         "trainer.test_freq": 7,  # the one that may be taken
     }
     (plain.out_dir / "config.yaml").write_text(yaml.safe_dump(nest(planted, into=stored)))
-    config = resolve([HERE])
+    with pytest.raises(ConfigError, match="had its own server"):
+        resolve([HERE])
+    config = resolve([HERE, "minigrid.env.url=null"])
     assert config.resolved() == plain.with_values({"trainer.test_freq": 7}).resolved()
     with pytest.raises(ConfigError, match="holds a different run"):
         check(config)
-    assert "its own server" in cautions_on_resuming(stored, describe_run("train", config), saved_step=1)[0]

@@ -11,7 +11,7 @@ from minigrid_agentloop.files import append_jsonl, read_jsonl
 from minigrid_agentloop.launcher.console import Progress
 from minigrid_agentloop.rl.batching import deal_sequences, groups_due
 from minigrid_agentloop.rl.metrics import level_metrics
-from minigrid_agentloop.storage.checkpoints import last_checkpoint, mark_complete
+from minigrid_agentloop.storage.checkpoints import delete_old_weights, last_checkpoint, mark_complete
 from minigrid_agentloop.storage.run_log import RunLog
 from tests.support.playing import make_settings
 
@@ -130,12 +130,25 @@ def test_a_torn_marker_or_a_deleted_checkpoint_falls_back_to_the_last_whole_chec
         last_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize(("keep", "left"), [(2, ["10", "11"]), (None, ["10", "11", "9"])])
-def test_only_the_last_checkpoints_keep_their_weights(tmp_path, keep, left):
-    for step in (9, 10, 11):
-        (tmp_path / f"global_step_{step}/actor").mkdir(parents=True)
-        mark_complete(tmp_path, step, keep)
-    assert sorted(path.parent.name.removeprefix("global_step_") for path in tmp_path.glob("*/actor")) == left
+@pytest.mark.parametrize(
+    ("keep", "validations", "left"),
+    [
+        (2, {}, [11, 12]),
+        (None, {}, [9, 10, 11, 12]),
+        (2, {0: (1, 1), 9: (0.8, 0), 10: (0.7, 1), 12: (0.6, 1)}, [9, 11, 12]),
+        (1, {9: (1, 1.1), 10: (1, 1.2), 11: (1, 1.1)}, [10, 12]),
+        (1, {9: (0.1, 0), 10: (0.1, 0), 12: (0.1, 0)}, [12]),
+    ],
+)
+def test_only_the_best_and_the_last_checkpoints_keep_their_weights(tmp_path, keep, validations, left):
+    log = RunLog(tmp_path, 0)
+    for step in range(13):
+        if step >= 9:
+            (tmp_path / f"global_step_{step}/actor").mkdir(parents=True)
+            mark_complete(tmp_path, step)
+        log.add_metrics(step, dict(zip(("val/success", "val/reward"), validations.get(step, ()), strict=False)))
+        delete_old_weights(tmp_path, step, keep, tmp_path / "metrics.jsonl")
+    assert sorted(int(path.parent.name.removeprefix("global_step_")) for path in tmp_path.glob("*/actor")) == left
 
 
 @pytest.mark.parametrize("checkpoint", [0, 1, 2])

@@ -142,7 +142,7 @@ def check_disk(config: Config, weight_bytes: int, lora_rank: int, exports: bool 
     save_freq = config.get("trainer.save_freq")
     steps = config.get("trainer.total_training_steps")
     saves = -(-steps // save_freq) if save_freq > 0 else 0
-    kept = min(saves, 1 + (config.get("trainer.max_actor_ckpt_to_keep") or saves))  # one more while saving
+    kept = min(saves, 2 + (config.get("trainer.max_actor_ckpt_to_keep") or saves))  # the best, and one being saved
     exported = exports * weight_bytes * (2 if lora_rank else 4)  # in 32 bits; all weights are unpacked first
     held = sum(file.stat().st_size for file in folder.rglob("*.pt"))
     needed = max(0, checkpoint * kept - held) + exported + _GIB / 4

@@ -12,7 +12,7 @@ from typing import Any
 from minigrid_agentloop.client.errors import Unreachable
 from minigrid_agentloop.client.remote import get_json
 from minigrid_agentloop.config.address import parse_address, read_token
-from minigrid_agentloop.config.hooks import code_digests
+from minigrid_agentloop.config.hooks import hook_files
 from minigrid_agentloop.config.settings import EnvSettings, Settings
 from minigrid_agentloop.errors import ConfigError, MinigridError
 from minigrid_agentloop.launcher.checks.machine import VERL_VERSION, check_gpu_host, check_memory
@@ -34,7 +34,7 @@ def check_node(question: dict[str, Any]) -> None:
     if model.is_absolute() and not model.exists():
         raise ConfigError(f"The model folder {model} is missing. Every node needs it at the same path.")
     _check_server(settings.env)
-    code_digests(settings)
+    hook_files(settings)
     for module in question["modules"]:
         if not find_spec(module):
             raise ConfigError(f"{module} is not installed for {sys.executable}.")
