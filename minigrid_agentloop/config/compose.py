@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -164,8 +164,9 @@ def _stated_in(file: Path) -> dict[str, Any]:
 def _compose(overrides: list[str], directory: Path, name: str) -> Config:
     search_path = f"hydra.searchpath=[{_spell(f'file://{verl_config_dir()}')}]"
 
-    def known_keys() -> list[str]:
-        return [key for key, _ in flatten(OmegaConf.to_container(compose(name, [search_path])))]
+    @cache
+    def defaults() -> dict[str, Any]:
+        return dict(flatten(OmegaConf.to_container(compose(name, [search_path]))))
 
     with initialize_config_dir(str(directory.resolve()), version_base=None):
         try:
@@ -177,13 +178,13 @@ def _compose(overrides: list[str], directory: Path, name: str) -> Config:
                 f"There is no {group} {choice!r}; there are: {', '.join(options)}.{suggest(choice, options)}"
             ) from None
         except (HydraException, OmegaConfBaseException) as error:
-            raise ConfigError(explain_override(error, known_keys)) from None
+            raise ConfigError(explain_override(error, defaults)) from None
         except (yaml.YAMLError, UnicodeError) as error:
             raise ConfigError(_name_the_bad_file(error, overrides, directory)) from None
         choices = dict(tree.hydra.runtime.choices)
         with open_dict(tree):
             del tree["hydra"]
-        refuse_mistakes(OmegaConf.to_container(tree), known_keys)
+        refuse_mistakes(OmegaConf.to_container(tree), defaults)
     OmegaConf.set_readonly(tree, True)
     typed = frozenset(map(key_of, overrides))
     given = set(typed)

@@ -16,21 +16,25 @@ SECTIONS = {
 _SENT_TO_PEERS = ("minigrid.env.reset_args.", "minigrid.eval.request_args.")
 _SECRET_NAME = re.compile(r"(?:\A|_)(?:api_?key|key|token|secret|password|credentials?)\Z", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
+_NUMBER_OR_SWITCH = re.compile(r"[-+]?[\d.][\d.,_ e%+-]*|true|false|yes|no|on|off", re.IGNORECASE)
+_TAKE_TEXT = ("ray_kwargs.ray_init.runtime_env.", "global_profiler.global_tool_config.")
+Defaults = Callable[[], dict[str, Any]]  # by dotted key; it composes a config, which is slow
 
 
-def refuse_mistakes(unresolved: Any, known_keys: Callable[[], list[str]]) -> None:
-    problems = [*_keys_that_nothing_reads(unresolved, known_keys), *_secrets(unresolved)]
+def refuse_mistakes(unresolved: Any, defaults: Defaults) -> None:
+    problems = [*_keys_that_nothing_reads(unresolved, defaults), *_secrets(unresolved)]
+    problems += _text_for_numbers(unresolved, defaults)
     if problems:
         raise ConfigError("\n".join(problems))
 
 
-def explain_override(error: Exception, known_keys: Callable[[], list[str]]) -> str:
+def explain_override(error: Exception, defaults: Defaults) -> str:
     unknown = re.match(r"Could not override '(.+?)'", str(error))
     if not unknown:
         first_line = str(error).strip().partition("\n")[0]
         return f"Cannot read the overrides: {first_line}. Spaces and commas need inner quotes: \"key='a, b'\"."
     key = unknown[1]
-    known = known_keys()
+    known = list(defaults())
     meant = _meant_key(key, known)
     if meant:
         return f"There is no key {key}. Did you mean {meant}?"
@@ -43,7 +47,7 @@ def _meant_key(key: str, known: list[str]) -> str | None:
     return min(endings, key=lambda each: (not each.startswith("minigrid."), each.count(".")), default=None)
 
 
-def _keys_that_nothing_reads(tree: dict[str, Any], known_keys: Callable[[], list[str]]) -> Iterator[str]:
+def _keys_that_nothing_reads(tree: dict[str, Any], defaults: Defaults) -> Iterator[str]:
     """A new key at the top is left alone if an interpolation reads it, or if it is like none of ours."""
     for name in tree.keys() - SECTIONS:
         if f"${{{name}" in str(tree):
@@ -55,10 +59,23 @@ def _keys_that_nothing_reads(tree: dict[str, Any], known_keys: Callable[[], list
             )
             continue
         key = next(flatten({name: tree[name]}))[0]
-        meant = _meant_key(key, known_keys())
+        meant = _meant_key(key, list(defaults()))
         nearest = f" Did you mean {meant}?" if meant else suggest(name, SECTIONS, cutoff=0.75)
         if nearest or name in GROUPS:
             yield f"Nothing reads the key {key}.{nearest}"
+
+
+def _text_for_numbers(tree: dict[str, Any], defaults: Defaults) -> Iterator[str]:
+    """verl converts nothing, so to it the texts "false" and "no" are true."""
+    for key, value in flatten(tree):
+        if not isinstance(value, str) or not _NUMBER_OR_SWITCH.fullmatch(value) or key.startswith(_TAKE_TEXT):
+            continue
+        if key.startswith("minigrid.") and f"${{{key}}}" not in str(tree):
+            continue  # our settings convert it
+        default = defaults().get(key)
+        if isinstance(default, int | float):
+            kind = "true or false" if isinstance(default, bool) else "a number, such as 1500 or 0.5"
+            yield f"{key} is the text {value!r}. Write {kind}, without quotes."
 
 
 def _secrets(tree: dict[str, Any]) -> Iterator[str]:
