@@ -35,8 +35,8 @@ from minigrid_agentloop.storage.run_folder import (
     check_same_run,
     claim,
     describe_run,
+    note_download,
     read_run,
-    record,
 )
 from minigrid_agentloop.storage.trained import join_layouts, read_layouts, write_layouts
 
@@ -74,7 +74,7 @@ def train(config: Config, program: Sequence[str], report: Report) -> bool:
         progress = Progress(out_dir, shown, steps, settings.log.verbose, say)
         _copy_instructions(config)
         model = provide_model(config, findings, resuming=saved > 0)
-        record(out_dir, run | describe_run("train", config))  # a model from the hub has a digest only now
+        note_download(out_dir, run)
         for_verl = config.with_values(_launch_values(config, model) | wandb_run_values(config, resuming=saved > 0))
         if python and program[0] == sys.executable:
             for_verl = for_verl.with_values({PY_EXECUTABLE: shlex.quote(python)})

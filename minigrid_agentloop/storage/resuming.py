@@ -72,9 +72,9 @@ def values_to_take(stored: Run, config: Config) -> Values:
     for key, value in old.items():
         is_known = key in present or matches(key, "actor_rollout_ref.*.mixed_precision.*_dtype")
         is_safe = not _holds_text(value) or matches(key, _SAFE_WORDS)
-        if is_known and is_safe and not key.startswith("minigrid.") and _is_wanted(key, stored):
-            if _can_be_taken(key, value, config):
-                values[key] = (value, present.get(key))
+        is_verls = is_known and not key.startswith("minigrid.")
+        if is_verls and is_safe and _is_wanted(key, stored) and _can_be_taken(key, value, config):
+            values[key] = (value, present.get(key))
     if config.was_given("trainer.v1.trainer_mode"):
         values.pop("algorithm.rollout_correction.rollout_is", None)
 

@@ -1,6 +1,7 @@
 """Where trained weights are: in a run's checkpoint, or in an exported folder with a note of how they were trained."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -46,7 +47,25 @@ class Checkpoint:
 
 
 def read_note(model: str | None) -> dict[str, Any] | None:
-    return read_run(Path(model).expanduser(), NOTE) if model else None
+    if not model:
+        return None
+    folder = Path(model).expanduser()
+    note = read_run(folder, NOTE)
+    if note:
+        for section, key in local_paths_in(note):
+            section[key] = _seen_from(folder, section[key])
+    return note
+
+
+def local_paths_in(note: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """The places in a note that may name a file. An export stores those relative to itself."""
+    prompt = note["minigrid"]["prompt"]
+    places = [(prompt, "observation"), (prompt, "parser"), (note.get("adapter") or {}, "tokenizer_path")]
+    return [(section, key) for section, key in places if section.get(key)]
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    return os.path.normpath(folder.resolve() / path) if path.startswith(("./", "../")) else path
 
 
 def exported_model(model: str | None) -> str | None:
@@ -132,6 +151,7 @@ def is_replaced(model: str, digest: str | None) -> bool:
 def base_of_adapter(adapter: Path) -> str | None:
     """An adapter that lies in its run's folder has moved with that run, which knows where the base is now."""
     base = json.loads((adapter / "adapter_config.json").read_text()).get("base_model_name_or_path")
+    base = base and _seen_from(adapter, base)
     if not base or not Path(base).is_absolute() or Path(base).exists():
         return base
     for folder in adapter.parents[:2]:

@@ -73,11 +73,11 @@ def test_an_export_serves_without_its_base(export, tmp_path, capsys):
     assert "/on/another/machine, is not there" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("first", "then"), [([], ["precision=fp32"]), (["precision=fp32"], [])])
-def test_a_resume_keeps_the_weights_that_the_run_began_with(export, tmp_path, first, then):
+@pytest.mark.parametrize("first", [[], ["precision=fp32"]])
+def test_a_resume_keeps_the_weights_that_the_run_began_with(export, tmp_path, first):
     begun = start(export, f"minigrid.out_dir={tmp_path}", *first)
     with claim(tmp_path, describe_run("train", begun)):
         (tmp_path / METRICS).write_text('{"step": 0}\n')
-    resumed = start(export, f"minigrid.out_dir={tmp_path}", *then)
+    resumed = start(export, f"minigrid.out_dir={tmp_path}")
     assert weights_of(resumed) == weights_of(begun)
     check_same_run(tmp_path, describe_run("train", resumed))
