@@ -65,9 +65,9 @@ class Engine(FSDPEngineWithLMHead):
             set_ulysses_sequence_parallel_group(None)  # each rank tries whole sequences
             trial = PackingTrial(self.module, get_device_id(), self._autocast_dtype, position_rows)
             if self.use_remove_padding:
-                self._must_pad = self._on_any_rank(trial.packed_error(self.pass_packed_cu_seqlens) > trial.tolerance)
+                self._must_pad = self._on_any_rank(not trial.can_pack(self.pass_packed_cu_seqlens))
             if self._can_share:
-                self._can_share = not self._on_any_rank(trial.shared_error() > trial.tolerance)
+                self._can_share = not self._on_any_rank(not trial.can_share_prefixes())
             self.module.reshard()
         if self._must_pad and self.use_ulysses_sp:
             raise ConfigError("This model cannot keep packed sequences apart. Set ulysses_sequence_parallel_size=1.")
