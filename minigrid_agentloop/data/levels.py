@@ -1,12 +1,15 @@
 """The levels of a run, each under its one name, however the user spelled it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 
 from minigrid_agentloop.config.address import parse_address
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.errors import ConfigError
-from minigrid_agentloop.server.levels import SUITES, find_level, level_ids, register_levels
+from minigrid_agentloop.episode.types import LevelRules
+from minigrid_agentloop.errors import ConfigError, MinigridError
+from minigrid_agentloop.server.levels import SUITES, find_level, is_stock, level_ids, register_levels, start_level
+from minigrid_agentloop.server.rules import rules_of
 
 
 def level_names(settings: Settings, split: str = "train") -> list[str]:
@@ -53,3 +56,14 @@ def logged_level_name(spelling: str) -> str:
         return find_level(spelling)
     except ConfigError:
         return spelling  # another server's
+
+
+def stock_levels(settings: Settings) -> dict[str, LevelRules]:
+    """The rules of those of the levels that `gymnasium.make` builds with no file of the user's, by id."""
+    found = {}
+    for name in map(logged_level_name, settings.levels):
+        if name in level_ids() and is_stock(name):
+            with suppress(MinigridError):  # WFC, without its patterns
+                level = start_level(name, 0, kwargs=settings.env.level_kwargs)
+                found[level_ids()[name]] = rules_of(level, with_skills=settings.env.actions == "skills")
+    return found

@@ -14,10 +14,10 @@ from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.task_files import training_layouts
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import new_folder, write_text
-from minigrid_agentloop.models.card import model_card
+from minigrid_agentloop.models.card import write_card
 from minigrid_agentloop.models.merging import save_merged
 from minigrid_agentloop.models.shards import unpack_checkpoint
-from minigrid_agentloop.sampler.loading import has_vision_tower, read_architecture, save_tokenizer
+from minigrid_agentloop.sampler.loading import has_vision_tower, load_tokenizer, read_architecture, save_tokenizer
 from minigrid_agentloop.storage.run_folder import FORMAT_VERSION
 from minigrid_agentloop.storage.trained import (
     ADAPTER,
@@ -57,7 +57,7 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
 
         note = _note(checkpoint)
         write_text(folder / NOTE, yaml.safe_dump(note, sort_keys=False, allow_unicode=True))
-        write_text(folder / "README.md", model_card(note, checkpoint, is_adapter, sees))
+        write_card(folder, note, checkpoint, load_tokenizer(str(folder), False, trust_remote_code), sees)
         for name, text in checkpoint.notebooks.items():
             write_text(folder / "memory" / name, f"{text}\n")
         run = checkpoint.folder
