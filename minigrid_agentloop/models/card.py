@@ -141,7 +141,7 @@ def _use(folder: Path, note: dict[str, Any], checkpoint: Checkpoint, tokenizer: 
 
 def _eval_command(settings: Settings) -> str:
     """An export leaves out what is private, and runs no code unasked."""
-    words = ["minigrid-agentloop eval minigrid.eval.model=."]
+    words = ["minigrid-agentloop eval minigrid.eval.model=THIS_FOLDER"]
     if settings.env.url:
         words.append("minigrid.env.url=ADDRESS")
     for key in ("levels_file", "xland_file"):

@@ -162,7 +162,7 @@ def test_a_template_that_takes_no_system_message_gets_no_loop(tokenizers):
 )
 def test_what_no_short_loop_can_play_gets_the_eval_command(tmp_path, changes, words):
     text = card_of(tmp_path, **ONE_ATTEMPT | changes).text
-    assert all(each in text for each in [*words, "a short loop cannot play it", "eval minigrid.eval.model=."])
+    assert all(each in text for each in [*words, "a short loop cannot play it", "eval minigrid.eval.model="])
     assert "env.step" not in text and "/home/me" not in text and not (tmp_path / "play.json").exists()
 
 

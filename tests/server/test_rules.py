@@ -72,6 +72,7 @@ def picks_up(env, command):
 def moving_balls(env, command, start):
     if command == "go forward" and in_front(env):
         return WIN if in_front(env).type == "goal" else LOSS
+    return None
 
 
 def done_beside(env, command, start):
@@ -84,12 +85,14 @@ def done_beside(env, command, start):
 def fetch(env, command, start):
     if picks_up(env, command):
         return WIN if plain_name(in_front(env)) in env.mission else LOSS
+    return None
 
 
 def pick_up_described(env, command, start):
     if picks_up(env, command):
         wanted = set(env.mission.split()[3:]) - {"object"}
         return WIN if wanted <= {in_front(env).color, in_front(env).type} else LOSS
+    return None
 
 
 def put_near(env, command, start):
@@ -99,11 +102,13 @@ def put_near(env, command, start):
     if command == "drop" and env.carrying:
         (target,) = (place for place, name in start.items() if name == second)
         return WIN if in_front(env) is None and max(abs(env.front_pos - target)) <= 1 else LOSS
+    return None
 
 
 def red_then_blue(env, command, start):
     if command == "toggle" and isinstance(in_front(env), Door) and in_front(env).color == "blue":
         return WIN if env.red_door.is_open else LOSS
+    return None
 
 
 def doors_in_turn(env, command, start):
@@ -120,6 +125,7 @@ def doors_in_turn(env, command, start):
 def either_box(env, command, start):
     if command in ("pickup", "toggle") and isinstance(in_front(env), Box):
         return WIN if command == "toggle" and in_front(env).contains else LOSS
+    return None
 
 
 ENDINGS = [
@@ -215,7 +221,7 @@ def test_a_room_is_named_by_its_door():
         (room,) = (
             room
             for room in env.rooms
-            if all(0 < at - top < size - 1 for at, top, size in zip((x, y), room.top, room.size))
+            if all(0 < at - top < size - 1 for at, top, size in zip((x, y), room.top, room.size, strict=True))
         )
         assert f"from the {env.grid.get(*room.doorPos).color} room" in env.mission
     assert "named by the color of its door" in rules_of(env).text
