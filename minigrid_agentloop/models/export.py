@@ -1,5 +1,7 @@
 """A checkpoint as a folder that plain transformers or peft loads, with the settings that its weights expect."""
 
+import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +28,7 @@ from minigrid_agentloop.storage.trained import (
     Checkpoint,
     inherited_layouts,
     join_layouts,
+    local_paths_in,
     read_layouts,
     read_note,
     starting_model,
@@ -52,10 +55,13 @@ def export(checkpoint: Checkpoint, target: Path, form: str, dtype: str, trust_re
             save_merged(checkpoint.shards, base, folder, dtype, trust_remote_code)
             if has_adapter:  # for runs in 16 bits, which would round most of it out of the merged weights
                 unpack_checkpoint(checkpoint.shards, base, folder / ADAPTER, trust_remote_code)
+                _name_its_base(folder / ADAPTER, _relative(base, target / ADAPTER))
         tokenizer_path = stored["tokenizer_path"] or base
         save_tokenizer(tokenizer_path, folder, sees, trust_remote_code, stored["custom_chat_template"])
 
         note = _note(checkpoint)
+        for section, key in local_paths_in(note):
+            section[key] = _relative(section[key], target)
         write_text(folder / NOTE, yaml.safe_dump(note, sort_keys=False, allow_unicode=True))
         write_card(folder, note, checkpoint, load_tokenizer(str(folder), False, trust_remote_code), sees)
         for name, text in checkpoint.notebooks.items():
@@ -76,6 +82,19 @@ def _explaining_remote_code(model: str) -> Iterator[None]:
         ) from None
 
 
+def _relative(path: str, folder: Path) -> str:
+    """An export gets published, so it names a local file only by the way there. The dot tells it from a Hub name."""
+    if not Path(path).is_absolute():
+        return path
+    relative = os.path.relpath(path, folder.resolve())
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def _name_its_base(adapter: Path, base: str) -> None:
+    file = adapter / "adapter_config.json"
+    write_text(file, json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": base}, indent=2))
+
+
 def _note(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = Settings.parse(checkpoint.run["minigrid"])
     origin = checkpoint.model_config["path"]
@@ -87,6 +106,7 @@ def _note(checkpoint: Checkpoint) -> dict[str, Any]:
         "kind": checkpoint.kind,
         "origin": origin,
         "step": checkpoint.step,
+        "base_digest": checkpoint.base_digest,
         "adapter": {key: checkpoint.model_config.get(key) for key in SHAPE_AN_ADAPTER},
         "minigrid": nest(settings.values(Role.EXPORTED), into={}),
     }

@@ -23,7 +23,7 @@ from minigrid_agentloop.models.shards import read_weights
 from minigrid_agentloop.sampler.loading import load_tokenizer
 from minigrid_agentloop.server.levels import level_ids
 from minigrid_agentloop.storage.run_folder import read_run
-from minigrid_agentloop.storage.trained import find_checkpoint
+from minigrid_agentloop.storage.trained import base_of_adapter, find_checkpoint, read_note
 from tests.support.commands import command, evaluate
 from tests.support.playing import Scripted, make_settings, play_on
 
@@ -184,6 +184,18 @@ def test_what_no_short_loop_can_play_gets_the_eval_command(tmp_path, changes, wo
 def test_the_card_says_how_it_was_trained(tmp_path, name, changes, words):
     text = card_of(tmp_path, name, **changes).text
     assert all(each in text for each in words) and "/home/me" not in text
+
+
+def test_an_export_names_no_path_of_this_machine_and_still_finds_its_files(tmp_path):
+    parser, tokenizer = f"{tmp_path}/code/mine.py:read", f"{tmp_path}/train/tiny-model"
+    changes = {"minigrid.prompt.parser": parser, "actor_rollout_ref.model.tokenizer_path": tokenizer}
+    run = stored_run(tmp_path, "train", changes)
+    assert command("export", f"minigrid.export.run={run}", f"minigrid.out_dir={tmp_path}/model") == 0
+    files = [path for path in (tmp_path / "model").rglob("*") if path.is_file()]
+    assert [path.name for path in files if re.search(f"{tmp_path}|/stored".encode(), path.read_bytes())] == []
+    note = read_note(str(tmp_path / "model"))
+    assert (note["minigrid"]["prompt"]["parser"], note["adapter"]["tokenizer_path"]) == (parser, tokenizer)
+    assert base_of_adapter(tmp_path / "model/adapter") == str(run / "tiny-model")
 
 
 def test_the_hubs_metadata(tmp_path):
