@@ -1,6 +1,5 @@
 """A fine-tuning run from start to end: read the demonstrations, make sequences, train, and export the result."""
 
-import hashlib
 import math
 import os
 import random
@@ -33,7 +32,14 @@ from minigrid_agentloop.launcher.tracking import check_wandb_login, uses_wandb, 
 from minigrid_agentloop.launcher.train import announce_start, last_saved_step, make_tiny_model
 from minigrid_agentloop.models.hub import download_model
 from minigrid_agentloop.policies.vllm_process import ON_LOOPBACK
-from minigrid_agentloop.storage.run_folder import EPISODES, TINY_FOLDER, check_same_run, claim, describe_run
+from minigrid_agentloop.storage.run_folder import (
+    EPISODES,
+    TINY_FOLDER,
+    check_same_run,
+    claim,
+    describe_run,
+    note_download,
+)
 from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.storage.trained import SFT_MODEL, find_checkpoint, write_layouts
 from minigrid_agentloop.training.sft.sequences import leave_out_long_replies, write_sequences
@@ -53,7 +59,7 @@ def check_sft(config: Config) -> None:
 
 def fine_tune(config: Config, report: Report) -> None:
     out_dir, logs = config.out_dir, [Path(folder) / EPISODES for folder in config.settings.sft.demos]
-    run = describe_run("sft", config) | {"demonstrations": [_digest(log) for log in logs]}
+    run = describe_run("sft", config)
     check_same_run(out_dir, run)
     report("packages", machine.check_packages(config))
     report("gpus", machine.check_gpus(config))
@@ -62,6 +68,7 @@ def fine_tune(config: Config, report: Report) -> None:
     with claim(out_dir, run):
         if not (out_dir / SFT_MODEL).exists():
             model, steps = _prepare(config, logs, report)
+            note_download(out_dir, run)
             _train(config, model, steps)
             from minigrid_agentloop.models.export import export  # imports torch
 
@@ -152,8 +159,3 @@ def _train(config: Config, model: str, steps: int) -> None:
         failed = supervise(command, environment, out_dir / LOG, progress.show_news)
     if failed:
         raise RunError(cause_of_failure(out_dir / LOG, log_start, last_saved_step(config)))
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
