@@ -1,5 +1,6 @@
 import asyncio
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,16 @@ from minigrid_agentloop.data.logs import read_log
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.errors import ConfigError, RunError, one_line
 from minigrid_agentloop.evaluation.players import load_for_play, names_a_policy, open_policy
-from minigrid_agentloop.evaluation.run import check_bot
+from minigrid_agentloop.evaluation.run import check_bot, describe_play
 from minigrid_agentloop.evaluation.setup import choose_player
 from minigrid_agentloop.launcher.console import say, show_config, warn
 from minigrid_agentloop.storage.inheritance import check_same_observation, settings_from
 from minigrid_agentloop.storage.run_folder import (
     check_same_run,
-    choose_out_dir,
     claim,
     describe_settings,
     find_log,
+    own_folder,
     read_run,
 )
 
@@ -57,7 +58,7 @@ def _from_log(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]]
     best = best_in_log(log, levels, _filter(settings))
     settings = settings.with_values({"levels": sorted({task.level for task in best})})
     settings = _with_absolute_hooks(settings)
-    out_dir = choose_out_dir(settings, "demos", log.parent.name)
+    out_dir = own_folder(settings, log.parent.name, partial(describe_settings, "demos", settings))
     with claim(out_dir, describe_settings("demos", settings, out_dir)):
         demos = DemoSet(out_dir, _filter(settings))
         for place, (_, episode) in enumerate(read_log(log)):
@@ -87,8 +88,9 @@ def _from_play(config: Config, settings: Settings) -> tuple[Path, dict[str, Any]
     if cap:
         say(f"Warning: minigrid.episode.{key}={cap} cuts longer demonstrations off. Set it to null to keep them.")
     player = choose_player(settings, config)
-    out_dir = choose_out_dir(settings, "demos", player.name)
-    described = describe_settings("demos", settings, out_dir) | {"player": player.describe()}
+    describe = partial(describe_play, "demos", settings, player)
+    out_dir = own_folder(settings, player.name, describe)
+    described = describe(out_dir)
     check_same_run(out_dir, described)
 
     async def fill(url: str) -> dict[str, Any]:
