@@ -298,7 +298,7 @@ class TaskSettings(Section):
 
     train: Annotated[TaskCount, Role.INHERITED | only_for("train")] = 4096
     """The number of training tasks."""
-    val: Annotated[TaskCount, Role.INHERITED | Role.FROM_DEMOS | only_for("train", "demos")] = 200
+    val: Annotated[TaskCount, Role.INHERITED | Role.FROM_DEMOS | only_for("train")] = 200
     """The number of held-out tasks."""
 
 
@@ -377,7 +377,7 @@ class PlaySettings(Section):
     """For `play`."""
 
     seed: NonNegativeInt | None = None
-    """The task's seed. With null, it is the first held-out seed or, with `log`, any."""
+    """The task's seed. With null, it is that of the first held-out task or, with `log`, any."""
     log: Annotated[str | None, Role.VERBATIM] = None
     """An `episodes.jsonl` or its folder. Its last episode of the given level and seed is shown."""
     gif: Annotated[str | None, Role.VERBATIM] = None

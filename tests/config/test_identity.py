@@ -20,7 +20,7 @@ FOR_ALL = """
     max_open_episodes  check_memory_fit  share_prefixes  single_pass
 """
 OF_TRAINING = """
-    val_levels  skip_no_signal  max_refills  credit.*  imitation.*  curriculum.*  rows.train  attempts.discount
+    val_levels  skip_no_signal  max_refills  credit.*  imitation.*  curriculum.*  rows.*  attempts.discount
     memory.dir  memory.train_last_rewrite
 """
 OF_PLAYING = """
@@ -29,9 +29,9 @@ OF_PLAYING = """
 """
 HARMLESS = {
     "train": f"{FOR_ALL} eval.* demos.* sft.* memory.blank",
-    "sft": f"""{FOR_ALL} {OF_TRAINING} eval.* demos.* episode.* reward.* rows.* memory.blank missions.play
+    "sft": f"""{FOR_ALL} {OF_TRAINING} eval.* demos.* episode.* reward.* memory.blank missions.play
         sft.micro_batch_size sft.save_freq""",
-    "eval": f"{FOR_ALL} {OF_TRAINING} {OF_PLAYING} demos.* rows.val episode.train_max_turns",
+    "eval": f"{FOR_ALL} {OF_TRAINING} {OF_PLAYING} demos.* episode.train_max_turns",
     "demos": f"{FOR_ALL} {OF_TRAINING} {OF_PLAYING} memory.blank eval.split demos.episodes* demos.chat",
 }
 # These count by way of the player that they choose, which tests/evaluation/test_identity.py changes.
