@@ -140,7 +140,8 @@ def _with_stored_run(config: Config, command: str) -> Config:
     warn(f"{said} For a new run, choose another minigrid.out_dir." if is_resumed else said)
     stored_keys = dict(flatten(stored)).keys()
     for key in values.keys() - stored_keys:  # an entry of a dictionary, which the run did without
-        config = config.without(key)
+        if config.get(key) is not None:
+            config = config.without(key)
     taken = {key: old for key, (old, _) in values.items() if key in stored_keys}
     return replace(config.with_values(taken), given=config.given.union(taken))
 

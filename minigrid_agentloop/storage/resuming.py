@@ -75,6 +75,10 @@ def values_to_take(stored: Run, config: Config) -> Values:
         is_verls = is_known and not key.startswith("minigrid.")
         if is_verls and is_safe and _is_wanted(key, stored) and _can_be_taken(key, value, config):
             values[key] = (value, present.get(key))
+    for key in written.keys() - old.keys():  # the recipe has gained it since
+        is_verls = written[key] is not None and not key.startswith("minigrid.")
+        if is_verls and counts(key, stored) and _can_be_taken(key, None, config):
+            values[key] = (None, written[key])
     if config.was_given("trainer.v1.trainer_mode"):
         values.pop("algorithm.rollout_correction.rollout_is", None)
 

@@ -55,6 +55,7 @@ def test_a_recipe_may_change_under_a_run(capsys):
     store()
     configs = shutil.copytree(CONFIG_DIR, Path("configs"))
     changes = {f"{A}.actor.optim.lr": 0.5, "minigrid.env.view": "image", "minigrid.env.reset_args.hard": True}
+    changes[f"{A}.actor.optim.override_optimizer_config.amsgrad"] = True
     sizes = nest(changes, into=yaml.safe_load((configs / "model/tiny.yaml").read_text()))
     (configs / "model/tiny.yaml").write_text(f"# @package _global_\n{yaml.safe_dump(sizes)}")
     config = resolve([HERE], configs)

@@ -77,6 +77,7 @@ def test_an_edited_reward_is_not_mixed_in_and_a_named_folder_keeps_its_settings(
     assert "minigrid.reward.functions.own was" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_engine_the_step_the_template_and_the_weights_count_and_their_place_does_not(tmp_path):
     model = shutil.copytree(RELEASE / "merged", tmp_path / "model")
     plain = [f"minigrid.eval.model={model}", "minigrid.eval.policy=hf"]
@@ -93,10 +94,14 @@ def test_the_engine_the_step_the_template_and_the_weights_count_and_their_place_
     weights = load_file(model / "model.safetensors")
     save_file({name: -tensor for name, tensor in weights.items()}, model / "model.safetensors")
     assert changes() == {"player.model"}
-    steps = [described(f"minigrid.eval.model={RELEASE / 'sft'}", f"minigrid.eval.step={step}") for step in (2, 3)]
-    assert differences(*map(identity_of, steps)).keys() == {"player.run", "player.step"}
+    run = shutil.copytree(RELEASE / "train", tmp_path / "run")
+    first = identity_of(described(*plain, f"minigrid.eval.model={run}"))
+    assert "player.step" in changes(f"minigrid.eval.model={run}", "minigrid.eval.step=0")
+    (run / "checkpoints/global_step_2/actor/model_world_size_1_rank_0.pt").write_text("trained anew")
+    assert changes(f"minigrid.eval.model={run}") == {"player.run"}
 
 
+@pytest.mark.slow
 def test_an_evaluation_keeps_its_runs_method_and_seed_when_that_run_is_gone(tmp_path):
     evaluations = []
     for name, seed, rate in [("a", 0, "0.0007"), ("b", 1, "0.0007"), ("c", 2, "0.5")]:
@@ -111,6 +116,17 @@ def test_an_evaluation_keeps_its_runs_method_and_seed_when_that_run_is_gone(tmp_
 
 
 @pytest.mark.slow
+def test_a_stored_evaluation_resumes_where_it_lies_now_and_keeps_its_method(run_eval, capsys):
+    for name in ("sft", "demos", "eval-sft"):
+        shutil.copytree(RELEASE / name, name)
+    method = method_of(read_run(Path("eval-sft")))
+    assert run_eval("minigrid.eval.model=sft", "minigrid.out_dir=eval-sft") == 0
+    assert ": 0 of 4 episodes to play" in capsys.readouterr().out
+    resumed = read_run(Path("eval-sft"))
+    assert "player.run" in resumed["digests"] and method_of(resumed) == method
+
+
+@pytest.mark.slow
 async def test_a_run_plays_with_its_own_tokenizer_and_a_given_template_wins(tmp_path):
     run = shutil.copytree(RELEASE / "train", tmp_path / "run")
     tokenizer = shutil.copytree(run / "tiny-model", tmp_path / "tokenizer")
@@ -122,7 +138,7 @@ async def test_a_run_plays_with_its_own_tokenizer_and_a_given_template_wins(tmp_
     given = load_config(["~recipe"]).with_values({"actor_rollout_ref.model.custom_chat_template": template})
     for chosen, expected in [(config, "{# its own #}" + template), (given, template)]:
         async with open_policy(choose_player(settings, chosen), settings, print) as (_, rules):
-            assert rules.prompt_format.tokenizer.chat_template == expected
+            assert rules.prompt_format._tokenizer.chat_template == expected
 
 
 def test_functions_are_told_apart_by_their_code_and_their_values():
