@@ -75,7 +75,7 @@ def values_to_take(stored: Run, config: Config) -> Values:
         is_verls = is_known and not key.startswith("minigrid.")
         if is_verls and is_safe and _is_wanted(key, stored) and _can_be_taken(key, value, config):
             values[key] = (value, present.get(key))
-    for key in written.keys() - old.keys():  # the recipe has gained it since
+    for key in (written.keys() & present.keys()) - old.keys():  # the recipe has gained it since
         is_verls = written[key] is not None and not key.startswith("minigrid.")
         if is_verls and counts(key, stored) and _can_be_taken(key, None, config):
             values[key] = (None, written[key])
