@@ -20,7 +20,6 @@ Identity = dict[str, Any]  # by dotted key. A key whose value is null is left ou
 # These describe the result, or are read below.
 _ABOUT_IT = """
     format_version  recipe  began_as  digests*  made_by*  used*  rescheduled*  split_by_hash  player.name  player.kind
-    demonstrations
 """
 _STEPS = "trainer.total_training_steps"
 _SEEDS = ("minigrid.seed", "data.seed", "actor_rollout_ref.rollout.seed")

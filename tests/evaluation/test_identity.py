@@ -66,7 +66,11 @@ def test_a_wrong_address_does_not_spoil_its_folder_and_a_refused_temperature_is_
 
 @pytest.mark.slow
 def test_an_edited_reward_is_not_mixed_in_and_a_named_folder_keeps_its_settings(run_eval, capsys):
-    own = ["minigrid.eval.policy=random", "+minigrid.reward.functions.own=own.py:score", "+minigrid.reward.weights.own=1"]
+    own = [
+        "minigrid.eval.policy=random",
+        "+minigrid.reward.functions.own=own.py:score",
+        "+minigrid.reward.weights.own=1",
+    ]
     Path("own.py").write_text("def score(episode):\n    return 1")
     assert run_eval(*SHORT, *own, "minigrid.out_dir=it") == 0
     assert run_eval(*own, "minigrid.out_dir=it", "minigrid.eval.episodes=3") == 0
