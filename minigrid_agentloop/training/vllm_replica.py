@@ -15,6 +15,7 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, 
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.policies.vllm_process import own_the_engine
 from minigrid_agentloop.policies.vllm_worker import TidyWorker
+from minigrid_agentloop.sampler.loading import placeholder_ids
 
 
 class WorkerExtension(vLLMColocateWorkerExtension, TidyWorker):
@@ -22,6 +23,11 @@ class WorkerExtension(vLLMColocateWorkerExtension, TidyWorker):
         worker = super().__new__(cls, **arguments)
         worker.keep_store_on_loopback(**arguments)  # verl's `__new__` passes no arguments on to ours
         return worker
+
+    def monkey_patch_model(self, vocab_size: int, banned_token_ids: list[int] | None = None) -> None:
+        """Rule out what the trainer does. verl asks the processor, which a model that is used for text may lack."""
+        placeholders = placeholder_ids(self.model_runner.model_config.hf_config)
+        super().monkey_patch_model(vocab_size, [*(banned_token_ids or ()), *placeholders])
 
     def _update_weights(self, weights: Any, peft_config: Any, base_sync_done: bool) -> None:
         super()._update_weights(weights, peft_config, base_sync_done)

@@ -141,10 +141,11 @@ def test_so_does_eval(runs, marker, capsys, server_url):
 def test_only_the_command_lets_export_run_a_models_code(stored_trust, runs, marker, capsys, monkeypatch):
     model = runs / "train/tiny-model"
     (model / "own.py").write_text(
-        f"from transformers import LlamaConfig\nopen({str(marker)!r}, 'w').close()\nclass Own(LlamaConfig): pass\n"
+        f"from transformers import LlamaConfig, LlamaForCausalLM\nopen({str(marker)!r}, 'w').close()\n"
+        "class Own(LlamaConfig): pass\nclass Model(LlamaForCausalLM): config_class = Own\n"
     )
     architecture = json.loads((model / "config.json").read_text())
-    architecture |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}
+    architecture |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.Model"}}
     (model / "config.json").write_text(json.dumps(architecture))
     run = yaml.load(Path("train/config.yaml").read_text(), yaml.CSafeLoader)
     run["actor_rollout_ref"]["model"]["trust_remote_code"] = stored_trust

@@ -7,6 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
+from minigrid_agentloop.models.tiny_tokenizer import PICTURE_TOKENS
+
 TINY = Path(__file__).parents[1] / "stored/torch-2.13/tiny-model"
 IDS = torch.arange(5, 45)[None]
 _TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
@@ -38,11 +40,11 @@ def save_family(name, folder):
     """With a tokenizer and no processor, in the class that verl trains."""
     kind, values = FAMILIES[name]
     tokenizer = AutoTokenizer.from_pretrained(TINY)
-    text = _TEXT | values | {"vocab_size": len(tokenizer) + 4, "eos_token_id": tokenizer.eos_token_id}
+    tokenizer.add_tokens(list(PICTURE_TOKENS.values()), special_tokens=True)
+    text = _TEXT | values | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(0)
     if kind.startswith("qwen3_5"):
-        markers = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-        ids = {marker: len(tokenizer) + number for number, marker in enumerate(markers)}
+        ids = {f"{marker}_id": tokenizer.convert_tokens_to_ids(token) for marker, token in PICTURE_TOKENS.items()}
         config = AutoConfig.for_model(kind, text_config=text, vision_config=_TOWER, **ids)
         model = AutoModelForImageTextToText.from_config(config)
         model.model.language_model.layers[0].linear_attn.A_log.data.uniform_(-4, 0)  # trained heads forget slowly
