@@ -37,6 +37,7 @@ from minigrid_agentloop.storage.run_folder import (
     claim,
     describe_settings,
     holds_results,
+    note_download,
     note_refused,
     read_run,
 )
@@ -86,6 +87,8 @@ async def evaluate_player(
             say(f"{name}: {missing} of {len(tasks) * settings.eval.samples} episodes to play, into {out_dir}")
             if missing:
                 async with opened as (policy, rules):
+                    if settings.eval.policy != "openai":
+                        note_download(out_dir, described)
                     await evaluation.play(tasks, policy, rules)
             return evaluation.scores(tasks), evaluation.write_summary(tasks, held_out)
 

@@ -65,8 +65,8 @@ def train(config: Config, program: Sequence[str], report: Report) -> bool:
         with server_url(settings.env) as url, checking_imports(config, python):
             findings = examine(config, url, report)
             whole_run.enter_context(claim(out_dir, run))
+            begin_branch(config, run)
             trained_on, overlaps = asyncio.run(provide_tasks(config, url()))
-        begin_branch(config, run)
         saved = last_saved_step(config)
         write_layouts(out_dir, join_layouts(read_layouts(out_dir) if saved else {}, trained_on))
         for warning in overlaps:
