@@ -54,7 +54,10 @@ class Methods:
 
 
 def has_no_signal(group: list[Episode], settings: Settings) -> bool:
-    """Whether, by the rewards, no turn did better or worse than the rest of its group."""
+    """Whether all of a group's advantages will be 0, which dynamic sampling must know before credit is given.
+
+    That can be foreseen only for a built-in method that compares within groups, so `max_refills` needs one.
+    """
     method = gigpo if settings.credit.step_weight else grpo
     (credit,) = method([[episode for episode in group if not episode.error]], settings)
     return not any(map(any, credit))

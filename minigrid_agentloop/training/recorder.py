@@ -7,17 +7,16 @@ from statistics import fmean
 from typing import Any
 
 from minigrid_agentloop.config.modes import batches_ahead
-from minigrid_agentloop.config.requirements import averages_each_sequence
+from minigrid_agentloop.config.requirements import averages_each_sequence, has_critic
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import RunError
-from minigrid_agentloop.rl.methods import has_no_signal
 from minigrid_agentloop.rl.metrics import level_metrics, per_episode_means, source_metrics
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.training.batch import Batch
 from minigrid_agentloop.training.plugin.runner import Rollout
 from minigrid_agentloop.training.rollouts import Group, Played
-from minigrid_agentloop.training.samples import Sample
+from minigrid_agentloop.training.samples import Sample, has_zero_advantage
 
 MAX_TOKENS = 20_000  # that are logged of one episode
 
@@ -34,7 +33,7 @@ class Recorder:
         """Rewind the logs to the checkpoint of `step`. Return whether a validation comes before the next step."""
         trainer = self._config.trainer
         unfinished = self.log.rewind(step)
-        if not step:
+        if not step or unfinished == {}:  # a branch from another run's checkpoint has no log yet either
             self._unlogged = {} if trainer.val_before_train else None
         elif unfinished is not None:  # the run was stopped between the checkpoint and the end of its step
             if trainer.test_freq > 0 and (step % trainer.test_freq == 0 or step >= trainer.total_training_steps):
@@ -45,11 +44,10 @@ class Recorder:
 
     def training(self, step: int, played: Played, batch: Batch, imitated: dict[str, list[Rollout]]) -> dict[str, float]:
         ours = [group for group in played.groups if group.job.is_ours]
-        if self._settings.credit.function:
-            with_signal = {sample.group for sample in batch.samples if sample.advantages.any()}
-            no_signal = [group not in with_signal for group in ours]
-        else:
-            no_signal = [has_no_signal(group.episodes, self._settings) for group in ours]
+        no_signal = []
+        if not has_critic(self._config):  # which has not given its advantages yet
+            for group in ours:
+                no_signal.append(has_zero_advantage([sample for sample in batch.samples if sample.group is group]))
         metrics = self._groups(step, "train", played.groups, no_signal)
         metrics |= per_episode_means([group.episodes for group in played.groups])
         metrics["train/rows"] = len(batch.masks)

@@ -95,15 +95,16 @@ def add_gae(
         sample.advantages = (sample.advantages - mean) * torch.rsqrt(variance + 1e-8)
 
 
+def has_zero_advantage(samples: list[Sample]) -> bool:
+    """Of one group's samples. A group that has none, since it was replaced or had errors, teaches nothing either."""
+    return not any(torch.any(sample.advantages) for sample in samples)
+
+
 def _without_zero_advantage(by_group: list[list[Sample]], fewest_sequences: int) -> list[Sample]:
     """`fewest_sequences` are kept if there are so many, since each rank needs one for each of its mini-batches."""
-
-    def is_zero(samples: list[Sample]) -> bool:
-        return not any(torch.any(sample.advantages) for sample in samples)
-
     kept: list[Sample] = []
-    for samples in sorted(by_group, key=is_zero):
-        if is_zero(samples) and sum(len(sample.rollout.sequences) for sample in kept) >= fewest_sequences:
+    for samples in sorted(by_group, key=has_zero_advantage):
+        if has_zero_advantage(samples) and sum(len(sample.rollout.sequences) for sample in kept) >= fewest_sequences:
             break
         kept += samples
     return kept

@@ -6,10 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minigrid_agentloop import Episode, Move, Reply, Rewrite, Task
+from minigrid_agentloop.config.requirements import problems
+from minigrid_agentloop.launcher.resolve import resolve
 from minigrid_agentloop.rl.methods import has_no_signal
 from tests.support.credit import advantages, episode
 from tests.support.playing import make_settings
+from tests.support.servers import ROOT
 
+CREDIT = f"{ROOT}/examples/turn_credit.py:credit"
 HALVING = make_settings(credit={"step_weight": 1, "discount": 0.5}, attempts={"discount": 0.5})
 
 
@@ -70,6 +74,15 @@ def test_just_equal_rewards_leave_exactly_zero(rewards, estimator):
     group = [episode("ab", reward) for reward in rewards]
     are_zero = not np.any(advantages(group, make_settings(), True, estimator))
     assert are_zero == has_no_signal(group, make_settings()) == (len(set(rewards)) == 1)
+
+
+@pytest.mark.parametrize(
+    "method", ["algorithm.adv_estimator=reinforce_plus_plus", f"minigrid.credit.function={CREDIT}"]
+)
+def test_groups_are_not_drawn_again_under_a_method_that_learns_from_equal_rewards(method):
+    config = resolve([method, "minigrid.max_refills=2"])
+    (problem,) = problems(config.tree, config.settings)
+    assert "replaces groups of equal rewards" in problem
 
 
 def test_an_error_says_nothing_of_its_groups_signal():

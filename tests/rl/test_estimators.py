@@ -7,6 +7,7 @@ import torch
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
 from minigrid_agentloop import Episode, Reply, Rewrite, StopReason, Task
+from minigrid_agentloop.data.task_files import LOOP
 from minigrid_agentloop.episode.sequences import next_prompt_of, to_sequences
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.launcher.resolve import resolve
@@ -14,8 +15,9 @@ from minigrid_agentloop.rl.gae import Transition, gae, needs_bootstrap
 from minigrid_agentloop.training.batch import Batch
 from minigrid_agentloop.training.estimators import check_registered
 from minigrid_agentloop.training.plugin.runner import Rollout
+from minigrid_agentloop.training.recorder import Recorder
 from minigrid_agentloop.training.rollout_worker import Job
-from minigrid_agentloop.training.rollouts import Group
+from minigrid_agentloop.training.rollouts import Group, Played
 from minigrid_agentloop.training.samples import Sample, add_gae, choose_samples, usable_groups
 from tests.support.credit import advantages, episode, methods
 from tests.support.playing import make_rules, make_settings
@@ -66,6 +68,19 @@ def test_group_estimators(tokenizers, estimator, cut):
     batch = make_batch(GROUPS, estimator, make_settings(), make_rules(tokenizers["smollm2"], context=cut).prompt_format)
     expected = [value for value, turns in zip(ON_PAPER[estimator], TURNS, strict=True) for _ in range(2 * turns)]
     assert trained_values(batch.advantages(False)["advantages"], batch.masks) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("estimator", "share"), [("grpo", 1 / 2), ("reinforce_plus_plus", 0), ("gae", None)])
+def test_the_logged_share_of_zero_advantage_groups_is_the_batchs(tokenizers, tmp_path, estimator, share):
+    settings = make_settings(out_dir=str(tmp_path), skip_no_signal=False, log={"train_share": 0})
+    prompt_format = make_rules(tokenizers["smollm2"]).prompt_format
+    played = [[episode("a", reward, tokens=1) for reward in rewards] for rewards in ([1, 0], [1, 1])]
+    batch = make_batch(played, estimator, settings, prompt_format)
+    groups = list(dict.fromkeys(sample.group for sample in batch.samples))
+    for group in groups:
+        group.job.row["agent_name"] = LOOP
+    metrics = Recorder(tree(estimator), settings).training(1, Played(groups, groups), batch, {})
+    assert metrics.get("train/no_signal_groups") == share
 
 
 def test_errors_and_lone_survivors_are_left_out(tokenizers):
