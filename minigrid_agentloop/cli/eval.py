@@ -1,16 +1,17 @@
 import asyncio
 from argparse import Namespace
+from functools import partial
 
 from minigrid_agentloop.cli.report import leave_report
 from minigrid_agentloop.client.bundled import server_url
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.evaluation.players import load_for_play, open_policy
-from minigrid_agentloop.evaluation.run import evaluate_player
+from minigrid_agentloop.evaluation.run import describe_evaluation, evaluate_player
 from minigrid_agentloop.evaluation.setup import choose_player
 from minigrid_agentloop.evaluation.summary import format_gain, format_table
 from minigrid_agentloop.launcher.console import say, show_config, warn
 from minigrid_agentloop.policies.bot import LOST
-from minigrid_agentloop.storage.run_folder import choose_out_dir
+from minigrid_agentloop.storage.run_folder import own_folder
 
 
 def run(options: Namespace) -> None:
@@ -29,7 +30,7 @@ def run(options: Namespace) -> None:
     is_random = settings.eval.policy == "random" or (settings.eval.temperature and settings.eval.policy != "bot")
     if settings.eval.samples > 1 and not is_random:
         raise ConfigError("The samples of a task would all be the same. For a model, add minigrid.eval.temperature=1.")
-    out_dir = choose_out_dir(settings, "eval", name)
+    out_dir = own_folder(settings, name, partial(describe_evaluation, settings, player))
     wanted = {out_dir: settings}
     if settings.eval.compare_memory:
         if settings.memory.blank or (settings.memory.mode == "none" and settings.attempts.count == 1):

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from signal import SIGINT, default_int_handler, signal
@@ -20,13 +19,15 @@ from minigrid_agentloop.data.notebooks import copy_for
 from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.tools import call_for, write_call
-from minigrid_agentloop.episode.types import FIRST_SEED, Episode, Policy, Prompt, Reply, Task
+from minigrid_agentloop.episode.types import Episode, Observation, Policy, Prompt, Reply, Task
 from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, one_line
+from minigrid_agentloop.evaluation.held_out import held_out_tasks
 from minigrid_agentloop.evaluation.players import load_for_play, names_a_policy, open_policy
 from minigrid_agentloop.evaluation.replay import FRAME, exchanges, frames_of, likeliest
 from minigrid_agentloop.evaluation.setup import Player, choose_player, notebooks_for
 from minigrid_agentloop.launcher.console import say
 from minigrid_agentloop.policies.bot import ADVICE
+from minigrid_agentloop.rl.scores import counted
 from minigrid_agentloop.server.frames import Frame
 from minigrid_agentloop.storage.inheritance import settings_from
 from minigrid_agentloop.storage.run_folder import find_log, read_run
@@ -44,13 +45,13 @@ class Viewer:
         self._keys = _KEYS if has_keys else {}
         self._console = Console(highlight=False)
         self.screens: list[Screen] = []
-        self.mission = ""
 
     async def reply(self, prompt: Prompt) -> Reply:
         if not prompt.turn:
-            self.mission = prompt.observation.mission
             self._console.print(printable(prompt.messages[0]["content"]), style="dim", end="\n\n")
-        self.show(Screen(prompt.observation.fields.get(FRAME), prompt.text))
+        seen = prompt.observation
+        picture = None if prompt.rewrite_budget else seen.picture
+        self.show(Screen(seen.fields.get(FRAME), seen.mission, prompt.text, picture=picture))
         if self._policy:
             reply = await self._policy.reply(prompt)
             self.show_reply(reply)
@@ -74,10 +75,9 @@ class Viewer:
             _read_line("(Enter goes on, q quits) ")
 
     def show_ending(self, episode: Episode, frame: Frame | None) -> None:
-        outcome = (
-            episode.error or f"{episode.stop_reason} after {len(episode.turns)} turns, reward {episode.reward:.3f}"
-        )
-        self.show(Screen(frame, episode.final_observation, outcome))
+        ending = f"{episode.stop_reason.replace('_', ' ')} after {counted(len(episode.turns), 'turn')}"
+        outcome = episode.error or f"{ending}, reward {episode.reward:.3f}"
+        self.show(Screen(frame, episode.mission, episode.final_observation, outcome))
         self._console.print(printable(outcome), style="bold")
 
 
@@ -92,12 +92,11 @@ def run(options: Namespace) -> None:
         else:
             viewer = asyncio.run(_play(url(), settings, config))
     if settings.play.gif and viewer.screens:
-        save_gif(Path(settings.play.gif).expanduser(), viewer.screens, viewer.mission)
+        save_gif(Path(settings.play.gif).expanduser(), viewer.screens)
         say(f"Saved {settings.play.gif}")
 
 
 async def _play(url: str, settings: Settings, config: Config) -> Viewer:
-    task = Task(settings.levels[0], FIRST_SEED["val"] if settings.play.seed is None else settings.play.seed)
     by_policy = names_a_policy(config, settings)
     extras = [FRAME]
     if by_policy and settings.eval.policy == "bot":
@@ -113,6 +112,7 @@ async def _play(url: str, settings: Settings, config: Config) -> Viewer:
             say("Type a reply as the model would, or q to quit.\n")
         else:
             say(f"Type a reply as the model would, or one of: {', '.join(map(' = '.join, _KEYS.items()))}, q = quit.\n")
+        task = await _choose_task(server, settings, player)
         viewer = Viewer(policy, types_calls=settings.prompt.format == "tool", has_keys=not settings.prompt.parser)
         notebook = copy_for(task, notebooks_for(player, settings))
         env = stack.enter_context(server.environment(*extras))
@@ -123,20 +123,31 @@ async def _play(url: str, settings: Settings, config: Config) -> Viewer:
     return viewer
 
 
+async def _choose_task(server: EnvServer, settings: Settings, player: Player) -> Task:
+    if settings.play.seed is not None:
+        return Task(settings.levels[0], settings.play.seed)
+    held_out = await held_out_tasks(server, settings.with_values({"eval.episodes": 1}), player, settings.levels[0])
+    return held_out.starts[0].task
+
+
 async def _replay(url: str, settings: Settings, episode: Episode) -> Viewer:
     async with EnvServer(url, settings.env) as server:
         drawn = await frames_of(server, episode)
-    frames: Sequence[Frame | None] = [None] * (len(exchanges(episode)) + 1)
-    if drawn:
-        frames = drawn
+    turns = exchanges(episode)
+    *before, last = drawn or [Observation("")] * (len(turns) + 1)
     viewer = Viewer(None)
-    viewer.mission = episode.mission
-    say(f"{one_line(episode.task.level)}, seed {episode.task.seed}. Mission: {one_line(episode.mission)}\n")
+    task = f"{one_line(episode.task.level)}, seed {episode.task.seed}"
+    shown = None
     with suppress(EpisodeError):
-        for turn, frame in zip(exchanges(episode), frames, strict=False):
-            viewer.show(Screen(frame, turn.observation))
+        for (index, turn), seen in zip(turns, before, strict=True):
+            mission = episode.attempts[index].mission
+            if index != shown:
+                attempt = f", attempt {index + 1}" if episode.earlier else ""
+                say(f"{task}{attempt}. Mission: {one_line(mission)}\n")
+                shown = index
+            viewer.show(Screen(seen.fields.get(FRAME), mission, turn.observation, picture=seen.picture))
             viewer.show_reply(turn.reply)
-        viewer.show_ending(episode, frames[-1])
+        viewer.show_ending(episode, last.fields.get(FRAME))
     return viewer
 
 

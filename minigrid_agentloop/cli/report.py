@@ -5,7 +5,7 @@ from pathlib import Path
 from minigrid_agentloop.cli.arguments import THRESHOLD
 from minigrid_agentloop.errors import ConfigError, MinigridError
 from minigrid_agentloop.evaluation.report.arms import group_into_arms
-from minigrid_agentloop.evaluation.report.sources import find_results
+from minigrid_agentloop.evaluation.report.sources import find_results, read_sources
 from minigrid_agentloop.evaluation.report.table import WRITERS, make_table
 from minigrid_agentloop.files import write_text
 from minigrid_agentloop.launcher.console import say
@@ -29,7 +29,7 @@ def run(options: Namespace) -> None:
             say(f"Passed over {folder}, which holds no results.")
     from minigrid_agentloop.evaluation.report import page, plots  # they import matplotlib, which is slow
 
-    sources = page.read_sources(folders)
+    sources = read_sources(folders)
     if options.table:
         table = make_table(group_into_arms(sources), options.threshold)
         if not table.rows:
@@ -50,7 +50,7 @@ def leave_report(out_dir: Path, *others: Path) -> None:
 
     try:
         _check_is_ours(out_dir / REPORT)
-        write_text(out_dir / REPORT, page.render(page.read_sources([out_dir, *others]), THRESHOLD))
+        write_text(out_dir / REPORT, page.render(read_sources([out_dir, *others]), THRESHOLD))
     except (MinigridError, OSError) as error:
         say(f"Warning: no report was written. {error}")
     else:
@@ -60,10 +60,12 @@ def leave_report(out_dir: Path, *others: Path) -> None:
 def _watch(options: Namespace) -> None:
     if options.output or options.table or options.figure:
         raise ConfigError("--watch writes no file. Leave out --output, --table and --figure.")
-    from minigrid_agentloop.evaluation.report.watch import make_server
+    from minigrid_agentloop.evaluation.report.watch import awaited, make_server
 
     with make_server(options.folders, options.threshold, options.port) as server:
         say(f"Serving the report on http://127.0.0.1:{server.server_port}")
+        for notice in awaited(options.folders):
+            say(notice)
         server.serve_forever()
 
 

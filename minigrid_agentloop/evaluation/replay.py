@@ -1,6 +1,6 @@
-"""Frames for a logged episode. Logs hold none: the server plays the seed and the moves again."""
+"""Frames and pictures for a logged episode. Logs hold none: the server plays the seed and the moves again."""
 
-from typing import Any
+from dataclasses import replace
 
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.episode.types import Episode, Observation, Reply, Turn
@@ -10,9 +10,9 @@ FRAME = "frame"  # both the reset argument that asks for it and the observation 
 _MOST_SHOWN = 8
 
 
-def exchanges(episode: Episode) -> list[Turn]:
-    """The turns of all attempts. A rewrite of the notebook counts as one in which no move is made."""
-    return [turn for attempt in episode.attempts for turn in _exchanges(attempt)]
+def exchanges(episode: Episode) -> list[tuple[int, Turn]]:
+    """The turns of all attempts, each with its attempt's index. A rewrite of the notebook is a turn with no move."""
+    return [(index, turn) for index, attempt in enumerate(episode.attempts) for turn in _exchanges(attempt)]
 
 
 def likeliest(reply: Reply) -> str:
@@ -21,26 +21,27 @@ def likeliest(reply: Reply) -> str:
     return "\n".join(f"{share:6.1%}  {one_line(action, 60)}" for action, share in ranked[:_MOST_SHOWN])
 
 
-async def frames_of(server: EnvServer, episode: Episode, limit: int | None = None) -> list[dict[str, Any]] | None:
-    """The grid before each exchange and after the last; or nothing, unless the server shows just what was logged."""
+async def frames_of(server: EnvServer, episode: Episode, limit: int | None = None) -> list[Observation] | None:
+    """The observation before each exchange and after the last, with its frame; or nothing, unless all are as logged."""
     if FRAME not in (await server.wake()).offers:
         return None
-    frames: list[dict[str, Any]] = []
+    frames: list[Observation] = []
     try:
         with server.environment(FRAME) as env:
             for attempt in episode.attempts:
                 seen = await env.reset(attempt.task, attempt.variant)
-                for turn in _exchanges(attempt):
+                for number, turn in enumerate(_exchanges(attempt)):
                     if not seen.fields[FRAME] or seen.mission != attempt.mission or not _began_in(turn, seen):
                         return None
-                    frames.append(seen.fields[FRAME])
+                    is_rewrite = number == len(attempt.turns)
+                    frames.append(replace(seen, picture=None) if is_rewrite else seen)
                     if limit is not None and len(frames) > limit:
                         return frames
                     for move in turn.moves:
                         seen = await env.step(move.command)
     except EpisodeError:
         return None
-    return [*frames, seen.fields[FRAME]] if frames else None
+    return [*frames, replace(seen, picture=None)] if frames else None  # the policy was not shown the last
 
 
 def _began_in(turn: Turn, seen: Observation) -> bool:

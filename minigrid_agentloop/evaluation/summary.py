@@ -1,66 +1,79 @@
-"""`summary.json`, and the table that `eval` prints."""
+"""An evaluation's figures with their intervals, as `summary.json` and as the table that `eval` prints."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
-from minigrid_agentloop.episode.types import Episode, StopReason
 from minigrid_agentloop.errors import one_line
 from minigrid_agentloop.evaluation.statistics import paired_difference, pass_at_k, wilson_interval
+from minigrid_agentloop.rl.scores import Figures, Score, counted, cut_off_note, measure
 
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Score:
-    """What a summary needs of an episode. It is small, so that a long log need not be held."""
+def figures_of(scores: Collection[Score], attempts: int) -> Figures:
+    figures = measure(scores, attempts)
+    plays = Counter(score.task for score in scores)
+    wins = Counter(score.task for score in scores if score.success)
+    samples = min(plays.values())
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return figures | {
+        "tasks": len(plays),
+        "layouts": len({score.layout for score in scores if score.layout}) or None,
+        "ci95": list(wilson_interval(figures["success_rate"], len(plays))),
+        "pass_at_k": {str(k): fmean(pass_at_k(plays[task], wins[task], k) for task in plays) for k in ks},
+    }
 
-    level: str
-    seed: int
-    stop_reason: StopReason
-    error: str | None
-    reward: float | None
-    steps: int
-    invalid_share: float | None
-    attempts_won: tuple[bool, ...]
-    bot_steps: int | None
-    prompt_tokens: int | None
-    reply_tokens: int | None
 
-    @classmethod
-    def of(cls, episode: Episode, counts: dict[str, Any]) -> Self:
-        return cls(
-            episode.task.level,
-            episode.task.seed,
-            episode.stop_reason,
-            episode.error,
-            episode.reward,
-            steps=episode.steps,
-            invalid_share=_mean(not turn.readable for turn in episode.turns),
-            attempts_won=tuple(attempt.success and not episode.error for attempt in episode.attempts),
-            bot_steps=counts.get("bot_steps"),
-            prompt_tokens=counts.get("prompt_tokens"),
-            reply_tokens=counts.get("reply_tokens"),
-        )
-
-    @property
-    def success(self) -> bool:
-        return self.attempts_won[-1]
+def caveats(figures: Figures) -> list[str]:
+    """What stands beside a level's score wherever it is shown, since the number alone would mislead."""
+    found = [cut_off_note(figures["cut_off"])]
+    if figures.get("is_split") is False:
+        found.append("level not split")
+    elif figures["layouts"] and figures["layouts"] < figures["tasks"] / 2:
+        found.append(f"only {counted(figures['layouts'], 'layout')}")
+    if figures.get("seen_layouts"):
+        found.append(f"{counted(figures['seen_layouts'], 'task')} with a trained layout")
+    return list(filter(None, found))
 
 
 def summarise(scores: list[Score], attempts: int, seen_layouts: dict[str, int | None]) -> dict[str, Any]:
     levels = {}
     for level, seen in seen_layouts.items():
-        levels[level] = _summarise([score for score in scores if score.level == level], attempts, seen)
+        own = [score for score in scores if score.level == level]
+        levels[level] = figures_of(own, attempts) | {"seen_layouts": seen}
     all_seen = None if None in seen_layouts.values() else sum(filter(None, seen_layouts.values()))
     return {
         "format_version": FORMAT_VERSION,
         "levels": levels,
-        "overall": _summarise(scores, attempts, all_seen),
+        "overall": figures_of(scores, attempts) | {"seen_layouts": all_seen},
         "first_error": next((score.error for score in scores if score.error), None),
     }
+
+
+def rates_by_task(scores: Iterable[Score]) -> dict[tuple[str, int], float]:
+    """For pairing, which leaves errors out."""
+    successes = defaultdict(list)
+    for score in scores:
+        if not score.error:
+            successes[score.task].append(score.success)
+    return {task: fmean(each) for task, each in successes.items()}
+
+
+def compare(ours: dict[tuple[str, int], float], theirs: dict[tuple[str, int], float]) -> tuple[str, int]:
+    """Return the paired difference in words, and 1 or -1 where its interval leaves out zero."""
+    pairs = [(rate, theirs[task]) for task, rate in ours.items() if task in theirs]
+    if not pairs:
+        return "not paired: no seed that both finished", 0
+    gain, low, high = (100 * each for each in paired_difference(pairs))
+    text = f"{gain:+.1f} points ({low:+.1f} to {high:+.1f}) on {counted(len(pairs), 'shared seed')}"
+    return text, (low > 0) - (high < 0)
+
+
+def format_gain(with_memory: list[Score], blanked: list[Score]) -> str:
+    text, _ = compare(rates_by_task(with_memory), rates_by_task(blanked))
+    return f"With memory, against without: {text}."
 
 
 def format_table(summary: dict[str, Any]) -> str:
@@ -73,18 +86,24 @@ def format_table(summary: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]) for cells in table]
     for level, figures in summary["levels"].items():
-        if figures["seen_layouts"]:
-            lines.append(f"{one_line(level, 40)}: {figures['seen_layouts']} of these layouts were trained on.")
+        if found := caveats(figures):
+            lines.append(f"{one_line(level, 40)}: {', '.join(found)}.")
         if len(figures["pass_at_k"]) > 1:
             passes = (f"pass@{k} {rate:.1%}" for k, rate in figures["pass_at_k"].items())
             lines.append(f"{one_line(level, 40)}: {', '.join(passes)}")
     rates = summary["overall"]["success_by_attempt"]
     if len(rates) > 1:
         lines.append(f"Success by attempt: {', '.join(f'{rate:.1%}' for rate in rates)}")
+    if any(cut_off_note(figures["cut_off"]) for figures in summary["levels"].values()):
+        lines.append("Replies ran out of tokens. Raise minigrid.prompt.max_reply_tokens.")
+    if any(figures.get("is_split") is False for figures in summary["levels"].values()):
+        lines.append("Where a level has too few known layouts to be split, only the held-out seeds are new.")
+    for key in summary.get("used", {}):
+        lines.append(f"The endpoint refused minigrid.{key}, so these episodes were played without it.")
     return "\n".join(lines)
 
 
-def _cells(name: str, figures: dict[str, Any]) -> list[str]:
+def _cells(name: str, figures: Figures) -> list[str]:
     low, high = figures["ci95"]
     cells = [one_line(name, 40), str(figures["episodes"]), str(figures["errors"])]
     cells += [f"{figures['success_rate']:.1%}", f"{low:.1%} to {high:.1%}"]
@@ -92,44 +111,3 @@ def _cells(name: str, figures: dict[str, Any]) -> list[str]:
         cells.append("-" if figures[key] is None else format(figures[key], spec))
     has_tokens = figures["reply_tokens"] is not None
     return [*cells, f"{figures['prompt_tokens']:.0f} in, {figures['reply_tokens']:.0f} out" if has_tokens else "-"]
-
-
-def format_gain(with_memory: list[Score], blanked: list[Score]) -> str:
-    pairs = [(a.success, b.success) for a, b in zip(with_memory, blanked, strict=True) if not (a.error or b.error)]
-    if len({(score.level, score.seed) for score in blanked}) < len(blanked):
-        return "The gain from memory is paired seed by seed, which needs minigrid.eval.samples=1."
-    if not pairs:
-        return "No seed was finished both with memory and without."
-    gain, low, high = (100 * each for each in paired_difference(pairs))
-    return f"Memory adds {gain:+.1f} points (95% interval {low:+.1f} to {high:+.1f}) on {len(pairs)} shared seeds."
-
-
-def _summarise(scores: list[Score], attempts: int, seen_layouts: int | None) -> dict[str, Any]:
-    """Errors count against the success rate, so that an outage cannot raise it. The means leave them out."""
-    finished = [score for score in scores if not score.error]
-    won = [score for score in finished if score.success]
-    plays, wins = (Counter((score.level, score.seed) for score in each) for each in (scores, won))
-    samples = len(scores) // len(plays)
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    return {
-        "episodes": len(scores),
-        "successes": len(won),
-        "errors": len(scores) - len(finished),
-        "success_rate": len(won) / len(scores),
-        "success_by_attempt": [fmean(each.attempts_won[:k][-1] for each in scores) for k in range(1, attempts + 1)],
-        "ci95": list(wilson_interval(len(won) / samples, len(plays))),  # the samples of one task are not independent
-        "pass_at_k": {str(k): fmean(pass_at_k(samples, wins[task], k) for task in plays) for k in ks},
-        "seen_layouts": seen_layouts,
-        "reward": _mean(score.reward for score in finished),
-        "steps": _mean(score.steps for score in won),
-        "bot_steps": _mean(score.bot_steps for score in won),
-        "unreadable": _mean(score.invalid_share for score in finished),
-        "prompt_tokens": _mean(score.prompt_tokens for score in finished),
-        "reply_tokens": _mean(score.reply_tokens for score in finished),
-        "stop_reasons": dict(Counter(score.stop_reason.value for score in scores)),
-    }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None

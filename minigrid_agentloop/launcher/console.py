@@ -14,6 +14,7 @@ import yaml
 from minigrid_agentloop.errors import one_line
 from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.rl.agreement import LOGPROB_GAP
+from minigrid_agentloop.rl.scores import cut_off_note
 from minigrid_agentloop.storage.run_folder import METRICS
 
 LOG = "train.log"
@@ -95,6 +96,8 @@ class Progress:
         if "train/reward" in line:
             text = f"{head}  success {line['train/success']:4.0%}  reward {line['train/reward']:5.2f}"
             text += f"  turns {line['train/turns']:4.1f}  invalid {line['train/unreadable']:3.0%}"
+            if cause := cut_off_note(line.get("train/cut_off")):
+                text += f"  {cause}"
             if line.get(LOGPROB_GAP) is not None:
                 text += f"  log-prob gap {line[LOGPROB_GAP]:.0e}"
             if line["train/errors"]:
@@ -165,6 +168,8 @@ def _success(line: dict[str, Any], prefix: str) -> str:
     text = f"{line[f'{prefix}/success']:.0%} of {line[f'{prefix}/episodes']:.0f} episodes"
     if line[f"{prefix}/errors"]:
         text += f", {line[f'{prefix}/errors']:.0f} of them errors"
+    if cause := cut_off_note(line.get(f"{prefix}/cut_off")):
+        text += f", with {cause}"
     rates = [f"{rate:.0%}" for name, rate in line.items() if name.startswith(f"{prefix}/success_at_attempt_")]
     if rates:
         text += f" (by attempt: {', '.join(rates)})"

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.types import Episode, StopReason
+from minigrid_agentloop.rl.scores import Score, measure
 
 
 def level_metrics(
@@ -17,12 +18,9 @@ def level_metrics(
     metrics: dict[str, float] = {}
     for prefix, numbers in members.items():
         episodes = [episode for number in numbers for episode in groups[number]]
-        summary = _summarise(episodes)
+        summary = _summarise(episodes, settings.attempts.count)
         if zero_advantage:
             summary["no_signal_groups"] = fmean(zero_advantage[number] for number in numbers)
-        if settings.attempts.count > 1:
-            for attempt in range(1, settings.attempts.count + 1):
-                summary[f"success_at_attempt_{attempt}"] = fmean(episode.success_at(attempt) for episode in episodes)
         metrics |= {f"{prefix}/{name}": value for name, value in summary.items()}
     return metrics
 
@@ -44,33 +42,27 @@ def source_metrics(phase: str, episodes: list[Episode], reported: list[dict[str,
 
 def per_episode_means(groups: list[list[Episode]]) -> dict[str, float]:
     """The values for those of verl's means that describe an episode rather than a sequence."""
-    finished = [episode for group in groups for episode in group if episode.error is None]
-    reward = fmean(each.reward or 0.0 for each in finished)
-    turns = fmean(len(each.turns) for each in finished)
+    figures = measure([Score.of(episode) for group in groups for episode in group], attempts=1)
     return {
-        "critic/score/mean": reward,
-        "critic/rewards/mean": reward,
-        "training/num_turns/mean": turns,
-        "num_turns/mean": turns,
+        "critic/score/mean": figures["reward"],
+        "critic/rewards/mean": figures["reward"],
+        "training/num_turns/mean": figures["turns"],
+        "num_turns/mean": figures["turns"],
     }
 
 
-def _summarise(episodes: list[Episode]) -> dict[str, float]:
-    finished = [episode for episode in episodes if episode.error is None]
-    summary = {
-        "episodes": len(episodes),
-        "errors": len(episodes) - len(finished),
-        "success": fmean(episode.success for episode in episodes),
-    }
-    summary |= {f"stop/{reason}": fmean(e.stop_reason is reason for e in episodes) for reason in StopReason}
-    if finished:
-        summary |= {
-            "reward": fmean(episode.reward or 0.0 for episode in finished),
-            "turns": fmean(len(episode.turns) for episode in finished),
-            "unreadable": fmean(fmean(not turn.readable for turn in episode.turns) for episode in finished),
-            "cut_off": fmean(fmean(turn.reply.cut_off for turn in episode.turns) for episode in finished),
-        }
-        summary |= {
-            f"reward/{name}": fmean(e.reward_parts[name] for e in finished) for name in finished[0].reward_parts
-        }
+def _summarise(episodes: list[Episode], attempts: int) -> dict[str, float]:
+    figures = measure([Score.of(episode) for episode in episodes], attempts)
+    summary = {"success": figures["success_rate"]}
+    for name in ("episodes", "errors", "reward", "turns", "unreadable", "cut_off"):
+        if figures[name] is not None:
+            summary[name] = figures[name]
+    for reason in StopReason:
+        summary[f"stop/{reason}"] = figures["stop_reasons"].get(reason, 0) / len(episodes)
+    if attempts > 1:
+        for attempt, rate in enumerate(figures["success_by_attempt"], start=1):
+            summary[f"success_at_attempt_{attempt}"] = rate
+    finished = [episode for episode in episodes if not episode.error]
+    for part in finished[0].reward_parts if finished else ():
+        summary[f"reward/{part}"] = fmean(episode.reward_parts[part] for episode in finished)
     return summary

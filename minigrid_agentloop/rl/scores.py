@@ -18,6 +18,7 @@ class Score:
 
     level: str
     seed: int
+    layout: str | None
     stop_reason: StopReason
     error: str | None
     reward: float | None
@@ -38,6 +39,7 @@ class Score:
         return cls(
             episode.task.level,
             episode.task.seed,
+            episode.attempts[0].layout,
             episode.stop_reason,
             episode.error,
             episode.reward,

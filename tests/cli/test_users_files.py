@@ -14,8 +14,6 @@ from minigrid_agentloop.config.compose import CONFIG_DIR, load_config
 from minigrid_agentloop.config.mistakes import SECTIONS
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.launcher.resolve import resolve
-from minigrid_agentloop.storage.resuming import cautions_on_resuming
-from minigrid_agentloop.storage.run_folder import describe_run
 from tests.support.commands import command
 from tests.support.servers import ROOT, free_port
 
@@ -101,7 +99,7 @@ def test_a_report_passes_over_an_export_and_does_not_rank_an_unfinished_evaluati
     stopped.write_text(stopped.read_text().partition("\n")[0] + "\n")
     assert command("report", "stopped", RELEASE / "merged") == 0
     page = Path("report.html").read_text()
-    assert "unfinished, with 1 of 4" in page and "Leaderboard" not in page and "Passed over" in capsys.readouterr().out
+    assert "has stopped: 1 of 4" in page and "Leaderboard" not in page and "Passed over" in capsys.readouterr().out
     assert command("report", "stopped", "--output", "stopped/config.yaml/report.html") == 1
     assert "config.yaml" in capsys.readouterr().err
     Path("report.html").write_text("mine")
@@ -132,14 +130,3 @@ def test_demos_names_the_key_that_cuts_them_off(server_url, capsys):
     options = ["minigrid.episode.train_max_turns=50", "minigrid.demos.episodes=1", "minigrid.rows.val=1"]
     assert command("demos", f"minigrid.env.url={server_url}", *options) == 0
     assert "train_max_turns=50 cuts" in capsys.readouterr().out
-
-
-def test_a_resume_warns_of_a_stretched_schedule_and_an_edited_reward():
-    Path("own.py").write_text("def score(episode):\n    return 1")
-    config = resolve(["recipe=l40s", "+minigrid.reward.functions.own=own.py:score", "+minigrid.reward.weights.own=1"])
-    stored = describe_run("train", config)
-    assert cautions_on_resuming(stored, describe_run("train", config), 40) == []
-    Path("own.py").write_text("def score(episode):\n    return 2")
-    longer = describe_run("train", config.with_values({"trainer.total_training_steps": 200}))
-    reward, schedule = cautions_on_resuming(stored, longer, 40)
-    assert "may mix two methods" in reward and "jumps up after step 40" in schedule

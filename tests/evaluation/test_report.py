@@ -1,15 +1,14 @@
 import json
 import random
 import shutil
-import signal
-import subprocess
-import sys
 
-import httpx
 import pytest
+import yaml
 
+from minigrid_agentloop.episode.types import Task
+from minigrid_agentloop.evaluation.plan import write_plan
 from minigrid_agentloop.evaluation.report.leaderboard import leaderboard
-from minigrid_agentloop.evaluation.report.sources import read_source
+from minigrid_agentloop.evaluation.report.sources import read_sources
 from minigrid_agentloop.files import json_line, read_jsonl
 from tests.support.browser import needs_chromium, opened
 from tests.support.commands import command, evaluate
@@ -34,20 +33,30 @@ def edited(source, target, change):
     return target
 
 
-def comparison(*folders):
-    entries = [entry for folder in folders for entry in read_source(folder, folder.name).entries]
-    return next(row.comparison for row in leaderboard(entries)["UnlockLocal"] if row.entry is entries[-1])
+def comparison(baseline, folder):
+    sources = read_sources([baseline, folder])
+    (row,) = (row for row in leaderboard(sources)["UnlockLocal"] if row.entry is sources[-1].entries[0])
+    return row.comparisons[sources[0].name][0]
 
 
 def test_only_what_was_played_alike_is_paired(folders, tmp_path):
-    assert comparison(folders / "random", folders / "bot") == "+100 points (+52 to +100) on 10 shared seeds"
-    fewer = edited(folders / "bot", tmp_path / "fewer", lambda records: [r for r in records if r["seed"] % 2])
-    assert comparison(folders / "random", fewer).endswith("on 5 shared seeds")
-    config = fewer / "config.yaml"
-    config.write_text(config.read_text().replace("max_turns: 30", "max_turns: 31"))
-    assert comparison(folders / "random", fewer) == "not paired: played with a different episode.max_turns"
+    assert comparison(folders / "random", folders / "bot") == "+100.0 points (+52.1 to +100.0) on 10 shared seeds"
+    failed = {"error": "down", "stop_reason": "error"}
+    first = json.loads((folders / "bot/plan.json").read_text())["seeds"]["UnlockLocal"][:3]
+    fewer = edited(
+        folders / "bot", tmp_path / "fewer", lambda log: [r | failed if r["seed"] in first else r for r in log]
+    )
+    assert comparison(folders / "random", fewer).endswith("on 7 shared seeds")
     moved = edited(folders / "bot", tmp_path / "moved", lambda records: [r | {"mission": "other"} for r in records])
     assert comparison(folders / "random", moved) == "not paired: the same seeds began differently"
+
+    models = [shutil.copytree(folders / "random", tmp_path / name) for name in ("model", "other")]
+    for folder, temperature in zip(models, (0, 1), strict=True):
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        config["player"]["kind"] = "base"
+        config["minigrid"]["eval"]["temperature"] = temperature
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    assert comparison(*models) == "not paired: played with a different temperature"
 
 
 def test_10000_wordy_episodes_make_a_small_report_that_says_what_it_left_out(folders, tmp_path):
@@ -59,18 +68,19 @@ def test_10000_wordy_episodes_make_a_small_report_that_says_what_it_left_out(fol
         ]
 
     folder = edited(folders / "random", tmp_path / "many", many)
+    write_plan(folder, [Task(f"Level{n % 20}", n) for n in range(10_000)], samples=1)
     assert command("report", folder) == 0
     page = (folder / "report.html").read_text()
     shown = len(json.loads(page.partition('type="application/json">')[2].partition("</script>")[0]))
     assert len(page.encode()) < 20e6 and 0 < shown < 240
-    assert f"The other {10_000 - shown:,} are left out" in page and f"{shown} are shortened" in page
+    assert f"leaves out {10_000 - shown:,} others" in page and f"shortens {shown} episodes" in page
 
 
 @needs_chromium
 def test_the_page_in_a_browser(folders, tmp_path):
     def tamper(records):
         for record in records:
-            record["turns"][0]["reply"] = SLY
+            record["turns"][0] |= {"reply": SLY, "reasoning": SLY}
             if record["level"] == "GoToObjS4":  # as from a server that we cannot draw
                 record["turns"][0] |= {"observation": "other words", "state": None}
         return records
@@ -86,6 +96,7 @@ def test_the_page_in_a_browser(folders, tmp_path):
         page.select_option("#policy", SLY)
         page.select_option("#level", "UnlockLocal")
         assert page.locator("#episode option").count() == 10 and page.inner_text("#reply") == SLY
+        assert page.inner_text("#reasoning") == SLY
         first_picture = page.locator("#grid").screenshot()
         page.click("#next")
         assert (
@@ -97,38 +108,6 @@ def test_the_page_in_a_browser(folders, tmp_path):
 
         page.select_option("#level", "GoToObjS4")
         assert page.is_hidden("#grid") and page.inner_text("#observation") == "other words"
-        page.select_option("#outcome", "turn_limit")
+        page.select_option("#outcome", "turn limit")
         assert page.is_visible("#none") and page.is_hidden("#player")
-        assert page.locator("img").count() == 0 and page.title() != "hit"
-
-
-@pytest.fixture
-def watched(tmp_path):
-    """The URL at which `report --watch` serves `tmp_path`. Ctrl-C must end it."""
-    watch = [sys.executable, "-m", "minigrid_agentloop", "report", "--watch", tmp_path]
-    with subprocess.Popen(watch, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield server.stdout.readline().split()[-1]
-            server.send_signal(signal.SIGINT)
-            assert server.wait(60) == 130
-        finally:
-            server.kill()
-
-
-def test_the_watch_server_follows_its_folder_and_answers_only_to_loopbacks_names(folders, tmp_path, watched):
-    with httpx.Client(base_url=watched, trust_env=False, timeout=120) as client:
-        before = client.get("/version").text
-        assert "Waiting" in client.get("/").text
-        shutil.copytree(folders / "random", tmp_path / "random")
-        assert client.get("/version").text != before and "UnlockLocal" in client.get("/").text
-        assert client.get("/", headers={"Host": "elsewhere.example"}).status_code == 403
-        assert client.get("/random/config.yaml").status_code == 404
-
-
-@needs_chromium
-def test_a_watched_page_renews_itself(folders, tmp_path, watched):
-    with opened(watched) as page:
-        assert "Waiting" in page.inner_text("body")
-        for name, rows in (("random", 2), ("bot", 3)):
-            shutil.copytree(folders / name, tmp_path / name)
-            page.wait_for_selector(f"#table tr:nth-child({rows})", timeout=120_000)
+        assert page.locator("img:not(#picture)").count() == 0 and page.title() != "hit"

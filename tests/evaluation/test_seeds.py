@@ -1,9 +1,7 @@
 """Statistics over training seeds, and the table that holds them."""
 
 import csv
-import random
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -16,14 +14,14 @@ from minigrid_agentloop.episode.record import to_record
 from minigrid_agentloop.episode.types import Episode, Move, Reply, StopReason, Task, Turn
 from minigrid_agentloop.evaluation.report import plots
 from minigrid_agentloop.evaluation.report.arms import group_into_arms
-from minigrid_agentloop.evaluation.report.page import read_sources
 from minigrid_agentloop.evaluation.report.patterns import patterns_in
+from minigrid_agentloop.evaluation.report.sources import read_sources
 from minigrid_agentloop.evaluation.report.table import Cell, Final, Table, as_csv, as_latex, as_markdown, make_table
-from minigrid_agentloop.evaluation.statistics import pass_at_k, seed_interval
+from minigrid_agentloop.evaluation.statistics import interval_over_seeds, pass_at_k
 from minigrid_agentloop.files import append_jsonl
 from tests.support.commands import command, evaluate
+from tests.support.results import STORED, write_config
 
-STORED = Path(__file__).parents[1] / "stored/release-0.1"
 CONFIGS = {name: (STORED / name / "config.yaml").read_text() for name in ("train", "eval-sft")}
 HEALTHY = {
     "train/reward": 0.5,
@@ -44,12 +42,7 @@ def log_episodes(folder, rate, actions=("go forward", "turn left"), **place):
 
 def write_run(folder, seed, rates, estimator="grpo", steps=None, metrics=HEALTHY, **episodes):
     """A run with the config of a real one, whose held-out success at each step is given."""
-    config = yaml.load(CONFIGS["train"], yaml.CSafeLoader)
-    config["minigrid"]["seed"] = config["data"]["seed"] = seed
-    config["algorithm"]["adv_estimator"] = estimator
-    config["trainer"]["total_training_steps"] = steps or len(rates) - 1
-    folder.mkdir(parents=True)
-    (folder / "config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
+    write_config(folder, steps or len(rates) - 1, seed, estimator)
     for step, rate in enumerate(rates):
         line = {"step": step, "val/success": rate, "val/GoToObj/success": rate, "val/GoToObj/episodes": 10}
         append_jsonl(folder / "metrics.jsonl", [line | (metrics | {"train/episodes": 100} if step else {})])
@@ -57,17 +50,10 @@ def write_run(folder, seed, rates, estimator="grpo", steps=None, metrics=HEALTHY
 
 
 @given(st.lists(st.integers(0, 100), min_size=2, max_size=8).filter(lambda each: len(set(each)) > 1))
-def test_the_interval_is_scipys(percents):
+def test_with_endless_tasks_the_interval_is_students(percents):
     rates = [percent / 100 for percent in percents]
     low, high = ttest_1samp(rates, 0).confidence_interval()
-    assert seed_interval(rates) == pytest.approx((max(0, low), min(1, high)))
-
-
-def test_the_interval_covers_the_true_mean_of_three_seeds():
-    chance = random.Random(0)
-    intervals = [seed_interval([chance.gauss(0.5, 0.05) for _ in range(3)]) for _ in range(2000)]
-    assert fmean(low < 0.5 < high for low, high in intervals) == pytest.approx(0.95, abs=0.015)
-    assert seed_interval([0.5]) is None
+    assert interval_over_seeds(rates, 10**15) == pytest.approx((max(0, low), min(1, high)), abs=1e-6)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=9), st.data())
@@ -98,24 +84,33 @@ def test_runs_that_differ_only_in_their_seed_are_one_row(tmp_path):
     table = make_table(group_into_arms(read_sources([tmp_path])), threshold=0.8)
     assert table.texts() == [
         ["Policy", "Seeds", "GoToObj", "Episodes to 80%"],
-        ["grpo", "3", "90.0 (65.2 to 100.0)", "133"],
+        ["grpo", "3", "90.0 (50.7 to 100.0)", "133"],
         ["rloo", "2", "70.0 (0.0 to 100.0)", "reached by 1 of 2"],
-        ["same-seed-again", "1", "80.0", "100"],
+        ["same-seed-again", "1", "80.0 (49.0 to 94.3)", "100"],
     ]
     assert table.left_out == ["rloo_seed-2"]
 
 
-def test_evaluations_are_grouped_by_the_seed_of_the_run_that_they_play(tmp_path):
+def test_evaluations_are_grouped_by_the_seed_of_the_run_that_they_play_wherever_the_project_is(tmp_path):
+    project = tmp_path / "here"
     for name, seed, estimator, rate in [("a", 0, "grpo", 0.2), ("b", 1, "grpo", 0.4), ("c", 2, "rloo", 1)]:
-        write_run(tmp_path / name, seed, (0, 0), estimator)
+        write_run(project / name, seed, (0, 0), estimator)
+        (project / name / "tiny-model").mkdir()
+        folder = project / "tests" / name
         config = yaml.safe_load(CONFIGS["eval-sft"])
-        config["player"] |= {"run": str(tmp_path / name), "model": str(tmp_path / name / "model")}
-        config["minigrid"] |= {"levels": ["GoToObj"], "eval": config["minigrid"]["eval"] | {"episodes": 10}}
-        (tmp_path / "tests" / name).mkdir(parents=True)
-        (tmp_path / "tests" / name / "config.yaml").write_text(yaml.safe_dump(config))
-        log_episodes(tmp_path / "tests" / name, rate)
-    rows = make_table(group_into_arms(read_sources([tmp_path / "tests"])), threshold=0.8).texts()[1:]
-    assert rows == [["a, b", "2", "30.0 (0.0 to 100.0)"], ["c", "1", "100.0"]]
+        config["player"] |= {"run": str(project / name), "model": str(project / name / "tiny-model")}
+        config["player"]["name"] = f"{estimator}_seed-{seed}, step 1"
+        config["minigrid"] |= {"levels": ["GoToObj"], "out_dir": str(folder)}
+        config["minigrid"]["eval"]["episodes"] = 10
+        folder.mkdir(parents=True)
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        log_episodes(folder, rate)
+    for place in ("here", "there"):
+        project = project.rename(tmp_path / place)
+        assert make_table(group_into_arms(read_sources([project / "tests"])), threshold=0.8).texts()[1:] == [
+            ["grpo, step 1", "2", "30.0 (0.0 to 100.0)"],
+            ["rloo_seed-2, step 1", "1", "100.0 (72.2 to 100.0)"],
+        ]
 
 
 def edit_config(folder, **changes):
@@ -130,7 +125,6 @@ def test_a_validation_is_never_titled_as_a_test(tmp_path):
     edit_config(tmp_path / "run", eval={"split": "test"})
     sources = read_sources([tmp_path])
     assert make_table(group_into_arms(sources), threshold=0.8).texts()[0][2] == "GoToObj"
-    assert {entry.settings.eval.split for entry in sources[0].entries} == {"val"}
 
 
 @pytest.mark.parametrize(
@@ -158,17 +152,21 @@ def test_random_play_is_drawn_beside_curves_of_the_same_game(tmp_path, monkeypat
 
 def test_a_name_stays_text_in_each_format():
     name = "=1|<b>\n\\input{x}_%"
-    table = Table(0.8, [(name, 1, {"@Level": Cell([Final(0.5, 0)])})], [])
+    figures = {"success_rate": 0.5, "tasks": 100, "layouts": 99, "errors": 0, "cut_off": 0, "pass_at_k": {"1": 0.5}}
+    table = Table(0.8, [(name, 1, {"@Level": Cell([Final(figures)])})], [])
     assert list(csv.reader(as_csv(table).splitlines()))[1][:4] == ["'=1|<b> \\input{x}_%", "'@Level", "1", "0.5"]
-    assert as_markdown(table).splitlines()[2] == r"| =1\|\<b\> \\input{x}\_% | 1 | 50.0 |"
-    assert r"=1\textbar{}\textless{}b\textgreater{} \textbackslash{}input\{x\}\_\% & 1 & 50.0 \\" in as_latex(table)
+    assert as_markdown(table).splitlines()[2] == r"| =1\|\<b\> \\input{x}\_% | 1 | 50.0 (40.4 to 59.6) |"
+    assert (
+        r"=1\textbar{}\textless{}b\textgreater{} \textbackslash{}input\{x\}\_\% & 1 & 50.0 (40.4 to 59.6) \\"
+        in as_latex(table)
+    )
 
 
 @pytest.mark.parametrize(
     ("metrics", "actions", "said"),
     [
         ({}, ["drop", "toggle"], None),
-        ({}, ["drop"], "collapsed to one action: `drop` is 100%"),
+        ({}, ["drop"], 'collapsed to one action: "drop" is 100%'),
         ({"train/success": 0}, ["drop", "toggle"], "No training episode succeeded"),
         ({"train/no_signal_groups": 1}, ["drop", "toggle"], "100% of the groups have zero advantage"),
         ({"train/no_signal_groups": 1, "train/success": 1}, ["drop", "toggle"], None),

@@ -2,22 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from minigrid_agentloop.config.dotted_keys import flatten
 from minigrid_agentloop.evaluation.report.sources import Source
-from minigrid_agentloop.storage.resuming import identity_of
-from minigrid_agentloop.storage.run_folder import read_run
+from minigrid_agentloop.storage.identity import Identity, method_of, seed_of
 
 _SEED_IN_A_NAME = re.compile(r"(?<![^\W_])seed-?\d+")
-_FOLLOW_THE_SEED = ("seed", "weights_written", "demonstrations", "notebooks")
-_MAY_CHANGE_ON_RESUMING = ("trainer.total_training_steps", "trainer.v1.", "minigrid.eval.episodes")
 
 
 @dataclass
 class Arm:
-    identity: dict[str, str]
+    method: Identity
     by_seed: dict[int, Source]
     name: str = ""
 
@@ -45,12 +39,13 @@ def group_into_arms(sources: list[Source]) -> list[Arm]:
     """A second run from one seed is no new evidence, and so begins an arm of its own."""
     arms: list[Arm] = []
     for source in sources:
-        identity, seed = _identity_and_seed(source.run)
-        arm = next((each for each in arms if each.identity == identity and seed not in each.by_seed), None)
+        method = method_of(source.run)
+        seed = seed_of(source.run)
+        arm = next((each for each in arms if each.method == method and seed not in each.by_seed), None)
         if arm:
             arm.by_seed[seed] = source
         else:
-            arms.append(Arm(identity, {seed: source}))
+            arms.append(Arm(method, {seed: source}))
     for arm in arms:
         arm.name = _without_seeds(arm)
     names = [arm.name for arm in arms]
@@ -59,28 +54,12 @@ def group_into_arms(sources: list[Source]) -> list[Arm]:
     return arms
 
 
-def _identity_and_seed(run: dict[str, Any]) -> tuple[dict[str, str], int]:
-    """An evaluation of a training run has that run's seed."""
-    values = identity_of(run) | {key: value for key, value in flatten(run) if key.startswith(_MAY_CHANGE_ON_RESUMING)}
-    identity = {
-        key: _SEED_IN_A_NAME.sub("seed", str(value))
-        for key, value in values.items()
-        if not key.endswith(_FOLLOW_THE_SEED)
-    }
-    identity["command"] = run["command"]
-    seed = run["minigrid"]["seed"]
-    folder = run.get("player", {}).get("run")
-    trained = read_run(Path(folder)) if folder else None
-    if trained and "player" not in trained:
-        of_training, seed = _identity_and_seed(trained)
-        identity |= {f"trained.{key}": value for key, value in of_training.items()}
-        del identity["player.run"], identity["player.model"]
-    return identity, seed
-
-
 def _without_seeds(arm: Arm) -> str:
-    names = [source.name for source in arm.sources]
-    if len(names) == 1:
-        return names[0]
-    stems = {re.sub(r"([_/])[_/]+", r"\1", _SEED_IN_A_NAME.sub("", name)).strip("_/-") for name in names}
+    if len(arm.sources) == 1:
+        return arm.sources[0].name
+    names = [source.run.get("player", {}).get("name", source.name) for source in arm.sources]
+    stems = set()
+    for name in names:
+        stem = re.sub(r"([_/])[_/]+", r"\1", _SEED_IN_A_NAME.sub("", name))
+        stems.add(re.sub(r"[_/-]+,", ",", stem).strip("_/-, "))
     return (stems.pop() or arm.sources[0].folder.parent.name) if len(stems) == 1 else ", ".join(names)

@@ -1,12 +1,18 @@
 "use strict";
 // One training group, with its episodes side by side. Text from a model is only ever set as textContent.
-const groups = JSON.parse(document.getElementById("group-data").textContent);
-const groupChoice = document.getElementById("group"), showsTokens = document.getElementById("tokens");
+const groupKey = ({ run, step, seed }) => `${run}/${step}/${seed}`;
+const groups = withChosen("group", JSON.parse(byId("group-data").textContent), groupKey);
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
   return made;
+}
+
+// The fewest decimals, from 2 to 6, at which values that differ also read differently.
+function decimalsFor(values) {
+  const distinct = (decimals) => new Set(values.map((value) => Number(value.toFixed(decimals)))).size;
+  return [2, 3, 4, 5].find((decimals) => distinct(decimals) === distinct(6)) ?? 6;
 }
 
 // A stretch is a run of tokens that are all trained, which is a reply, or all not.
@@ -25,27 +31,43 @@ function showToken({ id, text, advantage }) {
   return Object.assign(element("span", "token", text.replaceAll("\n", "\u21b5\n")), { title });
 }
 
-function showStretch({ trained, tokens }) {
-  const text = showsTokens.checked ? tokens.map(showToken) : [tokens.map((token) => token.text).join("")];
+const meanAdvantage = ({ tokens }) => tokens.reduce((sum, token) => sum + token.advantage, 0) / tokens.length;
+
+function showStretch(stretch, decimals) {
+  const { trained, tokens } = stretch;
+  const text = byId("tokens").checked ? tokens.map(showToken) : [tokens.map((token) => token.text).join("")];
   if (!trained) return element("div", "read", ...text);
-  const mean = tokens.reduce((sum, token) => sum + token.advantage, 0) / tokens.length;
-  const advantage = element("b", "advantage", (mean > 0 ? "+" : "") + mean.toFixed(2));
+  const mean = meanAdvantage(stretch);
+  const advantage = element("b", "advantage", (mean > 0 ? "+" : "") + mean.toFixed(decimals));
   return element("div", `said ${mean > 0 ? "up" : mean < 0 ? "down" : ""}`, advantage, ...text);
 }
 
-function showMember({ reward, stop_reason, error, sequences, left_out }) {
-  const heading = error ? `Error: ${error}` : `Reward ${reward.toFixed(2)}, ${stop_reason.replace("_", " ")}`;
-  const shown = sequences.map((sequence) => element("div", "sequence", ...stretchesOf(sequence).map(showStretch)));
-  const rest = left_out ? [element("p", "note", `${left_out} more sequences are left out.`)] : [];
+function showMember({ reward, stop_reason, error, sequences, left_out }, decimals) {
+  const heading = error ? `Error: ${error}` : `Reward ${reward.toFixed(decimals.reward)}, ${stop_reason.replace("_", " ")}`;
+  const showSequence = (sequence) => stretchesOf(sequence).map((stretch) => showStretch(stretch, decimals.advantage));
+  const shown = sequences.map((sequence) => element("div", "sequence", ...showSequence(sequence)));
+  const rest = left_out ? [element("p", "note", `Sequences that are left out: ${left_out}`)] : [];
   return element("div", "member", element("h3", "", heading), ...shown, ...rest);
 }
 
+const chosenGroup = () => groups[byId("group").selectedIndex];
+
 function showGroup() {
-  document.getElementById("members").replaceChildren(...groups[groupChoice.value].episodes.map(showMember));
+  const { episodes } = chosenGroup();
+  const replies = episodes.flatMap(({ sequences }) => sequences.flatMap(stretchesOf)).filter(({ trained }) => trained);
+  const decimals = {
+    reward: decimalsFor(episodes.filter(({ error }) => !error).map(({ reward }) => reward)),
+    advantage: decimalsFor([0, Math.max(0, ...replies.map((reply) => Math.abs(meanAdvantage(reply)))) / 10]),
+  };
+  byId("members").replaceChildren(...episodes.map((episode) => showMember(episode, decimals)));
 }
 
-groupChoice.append(
-  ...groups.map(({ run, step, level, seed }, index) => new Option(`${run}, step ${step}: ${level}, seed ${seed}`, index)),
-);
-groupChoice.onchange = showsTokens.onchange = showGroup;
+const groupLabel = ({ run, step, level, seed }) => `${run}, step ${step}: ${level}, seed ${seed}`;
+byId("group").append(...groups.map((group) => new Option(groupLabel(group), groupKey(group))));
+choose(byId("group"), place.get("group"));
+keepSwitch(byId("tokens"), "checked", "change");
+byId("group").onchange = byId("tokens").onchange = () => {
+  showGroup();
+  remember({ group: byId("group").value }, { group: chosenGroup() });
+};
 showGroup();

@@ -1,60 +1,58 @@
-"""Entries ranked on each level, each set against a reference on the seeds that both played."""
+"""Entries ranked on each level, each set against the baselines that a reader can choose, on the seeds both played."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-from minigrid_agentloop.evaluation.report.sources import Entry, title_of
-from minigrid_agentloop.evaluation.statistics import paired_difference, wilson_interval
+from minigrid_agentloop.evaluation.report.entries import Entry
+from minigrid_agentloop.evaluation.report.sources import Source
+from minigrid_agentloop.evaluation.summary import compare, rates_by_task
+from minigrid_agentloop.rl.scores import Figures
+
+MAX_BASELINES = 40  # under one title; each is compared with every entry
+_BASELINES_FIRST = ("bot", "random")
 
 
 @dataclass(frozen=True)
 class Standing:
     entry: Entry
-    episodes: int
-    errors: int
-    success: float
-    interval: tuple[float, float]
-    comparison: str
-    clear: int = 0  # 1 or -1 where the difference's interval leaves out zero
+    figures: Figures
+    # By the baseline's name, with the default first: the difference in words, and 1 or -1 where it is clear.
+    comparisons: dict[str, tuple[str, int]]
 
 
-def leaderboard(entries: list[Entry]) -> dict[str, list[Standing]]:
-    """The reference is the first base model that played the level, or else the first entry that did."""
+def leaderboard(sources: list[Source]) -> dict[str, list[Standing]]:
     games = defaultdict(list)
-    for entry in entries:
-        for level in entry.outcomes:
-            games[title_of(level, entry.settings), level].append(entry)
-    tables = {}
-    for (title, level), players in games.items():
-        reference = next((entry for entry in players if entry.kind == "base"), players[0])
-        standings = [_standing(entry, reference, level) for entry in players]
-        tables[title] = sorted(standings, key=lambda standing: -standing.success)
-    return tables
+    for source in sources:
+        for entry in source.entries:
+            for level in entry.levels if entry.is_whole else ():
+                games[source.title(level), level].append(entry)
+    return {title: _standings(players, level) for (title, level), players in games.items()}
 
 
-def _standing(entry: Entry, reference: Entry, level: str) -> Standing:
-    outcomes = entry.outcomes[level].values()
-    successes = sum(each.success for each in outcomes)
-    errors = sum(each.error for each in outcomes)
-    interval = wilson_interval(successes, len(outcomes))
-    return Standing(
-        entry, len(outcomes), errors, successes / len(outcomes), interval, *_compare(entry, reference, level)
-    )
+def _standings(players: list[Entry], level: str) -> list[Standing]:
+    """The default baseline is the first base model, or else the first entry."""
+    default = next((entry for entry in players if entry.kind == "base"), players[0])
+    baselines = sorted(players, key=lambda entry: (entry is not default, entry.kind not in _BASELINES_FIRST))
+    rates = {entry.name: rates_by_task(entry.scores[level]) for entry in players}
+    standings = []
+    for entry in players:
+        comparisons = {}
+        for baseline in baselines[:MAX_BASELINES]:
+            if obstacle := _obstacle_to_pairing(entry, baseline, level):
+                comparisons[baseline.name] = (obstacle, 0)
+            else:
+                comparisons[baseline.name] = compare(rates[entry.name], rates[baseline.name])
+        standings.append(Standing(entry, entry.levels[level], comparisons))
+    return sorted(standings, key=lambda standing: -standing.figures["success_rate"])
 
 
-def _compare(entry: Entry, reference: Entry, level: str) -> tuple[str, int]:
-    if entry is reference:
-        return "the reference", 0
-    if differences := entry.differences(reference):
-        return f"not paired: played with a different {', '.join(differences)}", 0
-    ours = entry.outcomes[level]
-    theirs = reference.outcomes[level]
-    shared = [(ours[seed], theirs[seed]) for seed in ours.keys() & theirs.keys()]
-    shared = [(a, b) for a, b in shared if not (a.error or b.error)]
-    if not shared:
-        return "not paired: no seed that both finished", 0
-    if any(a.start != b.start for a, b in shared):
-        return "not paired: the same seeds began differently", 0
-    difference, low, high = paired_difference([(a.success, b.success) for a, b in shared])
-    text = f"{100 * difference:+.0f} points ({100 * low:+.0f} to {100 * high:+.0f}) on {len(shared)} shared seeds"
-    return text, (low > 0) - (high < 0)
+def _obstacle_to_pairing(entry: Entry, baseline: Entry, level: str) -> str | None:
+    if entry is baseline:
+        return "the baseline"
+    if differences := entry.worded_apart(baseline):
+        return f"not paired: played with a different {', '.join(differences)}"
+    for score in entry.scores[level]:
+        start = entry.starts.get(score.task)
+        if start and baseline.starts.get(score.task, start) != start:
+            return "not paired: the same seeds began differently"
+    return None

@@ -1,10 +1,8 @@
 """Putting the report together."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
-from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
@@ -17,63 +15,64 @@ from minigrid_agentloop.evaluation.report.inside import inside_charts, legend
 from minigrid_agentloop.evaluation.report.leaderboard import leaderboard
 from minigrid_agentloop.evaluation.report.notebooks import histories
 from minigrid_agentloop.evaluation.report.patterns import patterns_in
-from minigrid_agentloop.evaluation.report.replays import MAX_CHARACTERS, MAX_TURNS, embed, gather_replays
-from minigrid_agentloop.evaluation.report.sources import Source, find_results, read_source
+from minigrid_agentloop.evaluation.report.replays import MAX_CHARACTERS, MAX_TURNS, Replays, embed, gather_replays
+from minigrid_agentloop.evaluation.report.sources import Source
 from minigrid_agentloop.evaluation.report.table import make_table
+from minigrid_agentloop.evaluation.summary import caveats
+from minigrid_agentloop.rl.scores import counted, cut_off_note
 
 
-def read_sources(given: Sequence[Path]) -> list[Source]:
-    """A folder within a given one is named from there."""
-    names: dict[Path, str] = {}
-    for root in (folder.resolve() for folder in given):
-        for folder in find_results(root) or [root]:
-            names.setdefault(folder, root.name if folder == root else str(folder.relative_to(root)))
-    uses = Counter(names.values())
-    return [
-        read_source(folder, name if uses[name] == 1 else f"{folder.parents[name.count('/')].name}/{name}")
-        for folder, name in names.items()
-    ]
-
-
-def render(sources: list[Source], threshold: float, version: str = "") -> str:
-    """With a `version`, the page asks its server for the latest one."""
+def render(sources: list[Source], threshold: float, version: str = "", notices: Sequence[str] = ()) -> str:
+    """With a `version`, the page asks its server for the latest one. `notices` stand at its top."""
     arms = group_into_arms(sources)
-    with server_url(Settings().env) as url:
-        entries = [entry for source in sources for entry in source.entries]
-        uses = Counter(entry.name for entry in entries)
-        for source in sources:
-            for entry in source.entries:
-                if uses[entry.name] > 1:
-                    entry.name += f" ({source.name})"
+    entries = [entry for source in sources for entry in source.entries]
+    finished = [entry for entry in entries if entry.is_whole]
+    repeated = [entry for entry in finished if entry.attempts > 1]
+    replays = Replays([], 0)
+    with server_url(Settings().env) as url:  # it starts while the charts are drawn
         curves = plots.learning_curves(arms)
         inside = inside_charts(arms)
-        replays = asyncio.run(gather_replays(entries, url()))
-    finished = [entry for entry in entries if not entry.unfinished]
-    repeated = [entry for entry in finished if entry.attempts > 1]
-    assets = files(__package__)
-    page = Environment(autoescape=True, undefined=StrictUndefined).from_string(
-        (assets / "page.html").read_text("utf-8")
-    )
+        if any(entry.plays for entry in entries):
+            replays = asyncio.run(gather_replays(entries, url()))
     groups = gather_groups(sources)
-    return page.render(
+    standings = leaderboard(sources)
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined)
+    environment.globals |= {"asset": _asset, "embed": embed, "counted": counted, "caveats": caveats}
+    return environment.from_string(_asset("page.html")).render(
         sources=sources,
-        curves=curves + ([plots.success_by_attempt(repeated)] if repeated else []),
         version=version,
+        notices=notices,
+        unfinished=[(source, _progress(source)) for source in sources if source.is_unfinished],
         patterns=[(source.name, pattern) for source in sources for pattern in patterns_in(source)],
         table=make_table(arms, threshold),
+        curves=curves + ([plots.success_by_attempt(repeated)] if repeated else []),
         inside=inside,
         legend=legend(arms),
-        has_groups=bool(groups),
-        group_data=embed(groups),
-        group_script=(assets / "groups.js").read_text("utf-8"),
-        notebooks=[(source.name, each) for source in sources for each in histories(source.folder)],
-        leaderboard=leaderboard(finished),
-        unfinished=[entry for entry in entries if entry.unfinished],
+        groups=groups,
+        leaderboard=standings,
+        baselines=dict.fromkeys(name for rows in standings.values() for name in rows[0].comparisons),
         stop_reasons=plots.stop_reasons(finished) if finished else "",
+        notebooks=[(source.name, each) for source in sources for each in histories(source.folder)],
         replays=replays,
-        replay_data=embed(replays.episodes),
         max_turns=MAX_TURNS,
         max_characters=MAX_CHARACTERS,
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "replay.js").read_text("utf-8"),
     )
+
+
+def _progress(source: Source) -> str:
+    if source.run["command"] == "train":
+        return f"step {max(source.series('step'), default=0)} of {source.run['trainer']['total_training_steps']}"
+    (entry,) = source.entries
+    assert entry.plan
+    parts = [f"{len(entry.plays):,} of {counted(entry.plan.episodes, 'episode')}"]
+    if entry.plays:
+        figures = entry.overall
+        won = f"{counted(figures['successes'], 'success', 'successes')} ({figures['success_rate']:.1%})"
+        parts.append(f"with {won} and {counted(figures['errors'], 'error')} so far")
+        parts.append(cut_off_note(figures["cut_off"]))
+    return ", ".join(filter(None, parts))
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text("utf-8")

@@ -10,7 +10,7 @@ RECENT_STEPS = 5
 
 def patterns_in(source: Source) -> Iterator[str]:
     def recent(key: str) -> float:
-        return fmean(list(source.series(key).values())[-RECENT_STEPS:])
+        return fmean(list(source.series(key).values())[-RECENT_STEPS:] or [0])
 
     if len(source.series("train/reward")) < RECENT_STEPS:
         return
@@ -32,11 +32,11 @@ def patterns_in(source: Source) -> Iterator[str]:
             "the instructions or set minigrid.prompt.constrained=true."
         )
     last = source.entries[-1] if any(source.series("val/success")) and source.entries else None
-    if last and last.actions and last.stop_reasons["success"] < last.stop_reasons.total() / 2:
+    if last and last.actions and last.overall["success_rate"] < 0.5:
         ((action, uses),) = last.actions.most_common(1)
         if uses > 0.9 * last.actions.total():
             yield (
-                f"The policy has collapsed to one action: `{action}` is {uses / last.actions.total():.0%} of the last "
-                "validation's moves. Early in a run that passes. If it stays, lower the learning rate or weigh "
-                "the reward part `wasted`."
+                f'The policy has collapsed to one action: "{action}" is {uses / last.actions.total():.0%} of the last '
+                "validation's moves. Early in a run that passes. If it stays, lower the learning rate or raise "
+                "minigrid.reward.weights.wasted."
             )

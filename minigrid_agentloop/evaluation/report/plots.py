@@ -2,6 +2,7 @@
 
 import io
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +16,8 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 from minigrid_agentloop.episode.types import StopReason
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.evaluation.report.arms import Arm
-from minigrid_agentloop.evaluation.report.sources import Entry, Source, title_of
+from minigrid_agentloop.evaluation.report.entries import Entry
+from minigrid_agentloop.evaluation.report.sources import Source
 from minigrid_agentloop.evaluation.statistics import wilson_interval
 from minigrid_agentloop.files import replacing
 
@@ -42,7 +44,7 @@ def learning_curves(arms: list[Arm]) -> list[str]:
         for (title, level), players in _games(arms).items():
             figure = Figure(figsize=(6.4, 3.6))
             axes = figure.subplots()
-            _draw_baselines(axes, title, level, players, arms)
+            _draw_baselines(axes, title, level, arms)
             _draw_learning(axes, title, level, players, with_training=True)
             charts.append(svg(figure))
         return charts
@@ -63,7 +65,7 @@ def save_figure(arms: list[Arm], path: Path) -> None:
         figure = Figure(figsize=(6 * columns, 3.6 * rows))
         for number, ((title, level), players) in enumerate(games.items(), start=1):
             axes = figure.add_subplot(rows, columns, number)
-            _draw_baselines(axes, title, level, players, arms)
+            _draw_baselines(axes, title, level, arms)
             _draw_learning(axes, title, level, players, with_training=False)
         figure.savefig(scratch, format=path.suffix[1:], dpi=200)
 
@@ -83,7 +85,7 @@ def stop_reasons(entries: list[Entry]) -> str:
         axes = figure.subplots()
         left = [0.0] * len(entries)
         for reason, color in _STOP_COLORS.items():
-            shares = [entry.stop_reasons[reason] / entry.stop_reasons.total() for entry in entries]
+            shares = [entry.overall["stop_reasons"].get(reason, 0) / len(entry.plays) for entry in entries]
             axes.barh(range(len(entries)), shares, left=left, color=color, label=reason.replace("_", " "))
             left = [start + share for start, share in zip(left, shares, strict=True)]
         axes.set_yticks(range(len(entries)), [entry.name[-50:] for entry in entries])
@@ -100,9 +102,8 @@ def success_by_attempt(entries: list[Entry]) -> str:
         axes = figure.subplots()
         for entry in entries:
             numbers = range(1, entry.attempts + 1)
-            count = entry.stop_reasons.total()
-            rates = [entry.attempt_wins[number] / count for number in numbers]
-            low, high = zip(*(wilson_interval(entry.attempt_wins[number], count) for number in numbers), strict=True)
+            rates = entry.overall["success_by_attempt"]
+            low, high = zip(*(wilson_interval(rate, entry.overall["tasks"]) for rate in rates), strict=True)
             (line,) = axes.plot(numbers, rates, "o-", label=label_of(entry.name))
             axes.fill_between(numbers, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
         _label_success(axes, "Held-out success by attempt", "attempt")
@@ -131,22 +132,18 @@ def _games(arms: list[Arm]) -> dict[tuple[str, str], list[tuple[int, Arm]]]:
         first = arm.sources[0]
         counts = [re.fullmatch(r"(?:train|val)/(.+)/episodes", key) for key in set().union(*first.metrics)]
         for level in {count[1] for count in counts if count}:
-            games[title_of(level, first.settings), level].append((number, arm))
+            games[first.title(level), level].append((number, arm))
     return dict(sorted(games.items()))
 
 
-def _draw_baselines(axes: Any, title: str, level: str, players: list[tuple[int, Arm]], arms: list[Arm]) -> None:
-    """A level line for random play and for the bot, where one was evaluated under the rules of every curve."""
-    validations = [entry for _, arm in players for source in arm.sources for entry in source.entries]
-    evaluations = [entry for arm in arms for source in arm.sources for entry in source.entries]
+def _draw_baselines(axes: Any, title: str, level: str, arms: list[Arm]) -> None:
+    """A level line for random play and for the bot, where one was evaluated under the curves' rules."""
+    sources = [source for arm in arms for source in arm.sources if source.has_finished and source.title(level) == title]
+    entries = [entry for source in sources for entry in source.entries if level in entry.levels]
     for kind, dashes in _BASELINE_DASHES.items():
-        for entry in evaluations:
-            if entry.kind != kind or entry.unfinished or level not in entry.outcomes:
-                continue
-            if title_of(level, entry.settings) == title and not any(map(entry.differences, validations)):
-                success = fmean(outcome.success for outcome in entry.outcomes[level].values())
-                axes.axhline(success, color="#5b6470", linestyle=dashes, linewidth=1, label=kind)
-                break
+        rates = [entry.levels[level]["success_rate"] for entry in entries if entry.kind == kind]
+        if rates:
+            axes.axhline(fmean(rates), color="#5b6470", linestyle=dashes, linewidth=1, label=kind)
 
 
 def _draw_learning(axes: Any, title: str, level: str, players: list[tuple[int, Arm]], with_training: bool) -> None:
@@ -163,7 +160,7 @@ def _draw_learning(axes: Any, title: str, level: str, players: list[tuple[int, A
             bounds = _bands(arm, level)
             axes.plot(episodes, [*map(fmean, held_out.values())], "o-", color=color, markersize=3.5, label=label)
             axes.fill_between(episodes, *zip(*bounds, strict=True), color=color, alpha=0.13, linewidth=0)
-    _label_success(axes, title[-70:], "training episodes")
+    _label_success(axes, textwrap.fill(title[:210], 70), "training episodes")
 
 
 def _episodes(arm: Arm, steps: Iterable[int]) -> list[float]:
@@ -177,7 +174,7 @@ def _bands(arm: Arm, level: str) -> list[tuple[float, float]]:
     played = first.series(f"val/{level}/episodes")
     for step, rates in arm.series(f"val/{level}/success").items():
         tasks = int(played[step]) // first.plays_of_a_seed  # the plays of one task are not independent
-        bounds.append((min(rates), max(rates)) if len(rates) > 1 else wilson_interval(rates[0] * tasks, tasks))
+        bounds.append((min(rates), max(rates)) if len(rates) > 1 else wilson_interval(rates[0], tasks))
     return bounds
 
 

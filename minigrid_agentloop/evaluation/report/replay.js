@@ -1,7 +1,7 @@
 "use strict";
 // Text from a model or a server is only ever set as textContent.
-const byId = (id) => document.getElementById(id);
-const episodes = JSON.parse(byId("data").textContent);
+const episodeKey = ({ policy, level, seed, sample }) => `${policy}/${level}/${seed}/${sample}`;
+const episodes = withChosen("episode", JSON.parse(byId("data").textContent), episodeKey);
 const FILTERS = ["policy", "level", "outcome"];
 // minigrid's indices, as the server's frames use them.
 const COLORS = ["#f0524f", "#41c463", "#4d8df7", "#a56ef0", "#f2cf3a", "#a4acb5"];
@@ -59,65 +59,110 @@ function drawFrame({ width, cells, agent }) {
 function describeEnd({ outcome, error, reward, parts }) {
   if (error) return `none: ${error}`;
   const listed = Object.entries(parts).map(([name, value]) => `${name} ${value.toFixed(2)}`);
-  return `${reward.toFixed(3)} for the episode, ending in ${outcome.replace("_", " ")} (${listed.join(", ")})`;
+  return `${reward.toFixed(3)} for the episode, ending in ${outcome} (${listed.join(", ")})`;
 }
 
+function describePlay({ commands, readable, cut_off }) {
+  const flaws = [!readable && "invalid action", cut_off && "the reply was cut off"].filter(Boolean);
+  return (commands.join(", ") || "nothing") + (flaws.length ? ` (${flaws.join("; ")})` : "");
+}
+
+function describePosition({ turns, attempts }, number) {
+  if (number === turns.length) return "the end";
+  const { attempt } = turns[number];
+  const own = turns.filter((turn) => turn.attempt === attempt);
+  const position = `turn ${own.indexOf(turns[number]) + 1} of ${own.length}`;
+  return attempts.length > 1 ? `attempt ${attempt + 1} of ${attempts.length}, ${position}` : position;
+}
+
+const chosenEpisode = () => episodes.find((episode) => episodeKey(episode) === byId("episode").value);
+
 function showTurn() {
-  const episode = episodes[byId("episode").value], number = Number(byId("turn").value), turn = episode.turns[number];
+  const episode = chosenEpisode(), number = Number(byId("turn").value), turn = episode.turns[number];
+  const attempt = episode.attempts.at(turn?.attempt ?? -1), picture = episode.pictures[number];
   const texts = {
-    position: turn ? `turn ${number + 1} of ${episode.turns.length}` : "the end",
-    mission: episode.mission,
-    notebook: episode.notebook,
+    position: describePosition(episode, number),
+    mission: attempt.mission,
+    notebook: attempt.notebook,
     observation: turn ? turn.observation : episode.ending,
+    reasoning: turn ? turn.reasoning : "",
     reply: turn ? turn.reply : "",
     probabilities: turn ? turn.probabilities : "",
-    played: turn ? (turn.commands.join(", ") || "nothing") + (turn.readable ? "" : " (invalid action)") : "nothing more",
+    played: turn ? describePlay(turn) : "nothing more",
     reward: turn ? `${turn.reward.toFixed(3)} from the level` : describeEnd(episode),
   };
+  if (turn && episode.has_pictures && !episode.frames) texts.observation += "\n[and a picture, which cannot be drawn again]";
   for (const [id, text] of Object.entries(texts)) byId(id).textContent = text;
-  for (const part of document.querySelectorAll(".memory")) part.hidden = !episode.notebook;
+  for (const part of document.querySelectorAll(".memory")) part.hidden = !texts.notebook;
+  for (const part of document.querySelectorAll(".thought")) part.hidden = !texts.reasoning;
   for (const part of document.querySelectorAll(".choice")) part.hidden = !texts.probabilities;
+  byId("observation").hidden = Boolean(picture) && !texts.observation;
+  byId("picture").hidden = !picture;
+  if (picture) byId("picture").src = `data:image/png;base64,${picture}`;
   byId("grid").hidden = !episode.frames;
   if (episode.frames) drawFrame(episode.frames[number]);
   if (!turn) pause();
 }
 
+function showEpisode(turn = 0) {
+  pause();
+  const episode = chosenEpisode();
+  byId("player").hidden = !episode;
+  byId("none").hidden = Boolean(episode);
+  if (!episode) return;
+  byId("turn").max = episode.turns.length;
+  byId("turn").value = turn;
+  showTurn();
+}
+
+function episodeLabel({ policy, level, seed, sample, outcome }) {
+  return `${level}, seed ${seed}${sample ? `, sample ${sample + 1}` : ""}: ${outcome} (${policy})`;
+}
+
+function listEpisodes() {
+  const matches = (episode) => FILTERS.every((key) => ["", episode[key]].includes(byId(key).value));
+  const options = episodes.filter(matches).map((episode) => new Option(episodeLabel(episode), episodeKey(episode)));
+  byId("episode").replaceChildren(...options);
+}
+
+function rememberReplay() {
+  const values = Object.fromEntries([...FILTERS, "episode"].map((id) => [id, byId(id).value]));
+  remember({ ...values, turn: Number(byId("turn").value) + 1 }, { episode: chosenEpisode() });
+}
+
 function step(turns) {
   byId("turn").value = Number(byId("turn").value) + turns;
   showTurn();
+  rememberReplay();
+}
+
+function skip(count) {
+  const list = byId("episode");
+  if (!list.options[list.selectedIndex + count]) return;
+  list.selectedIndex += count;
+  list.onchange();
 }
 
 function pause() {
   timer = clearInterval(timer);
   byId("run").textContent = "Play";
-}
-
-function showEpisode() {
-  pause();
-  const episode = episodes[byId("episode").value];
-  byId("player").hidden = !episode;
-  byId("none").hidden = Boolean(episode);
-  if (!episode) return;
-  byId("turn").max = episode.turns.length;
-  byId("turn").value = 0;
-  showTurn();
-}
-
-function applyFilters() {
-  const matches = (episode) => FILTERS.every((key) => ["", episode[key]].includes(byId(key).value));
-  const label = ({ policy, level, seed, outcome }) => `${level}, seed ${seed}: ${outcome.replace("_", " ")} (${policy})`;
-  const options = episodes.flatMap((episode, index) => (matches(episode) ? [new Option(label(episode), index)] : []));
-  byId("episode").replaceChildren(...options);
-  showEpisode();
+  byId("run").classList.remove("busy");
 }
 
 for (const key of FILTERS) {
   const values = [...new Set(episodes.map((episode) => episode[key]))];
   byId(key).replaceChildren(new Option("any", ""), ...values.map((value) => new Option(value, value)));
-  byId(key).onchange = applyFilters;
+  choose(byId(key), place.get(key));
+  byId(key).onchange = () => {
+    listEpisodes();
+    byId("episode").onchange();
+  };
 }
-byId("episode").onchange = showEpisode;
-byId("turn").oninput = showTurn;
+byId("episode").onchange = () => {
+  showEpisode();
+  rememberReplay();
+};
+byId("turn").oninput = () => step(0);
 byId("back").onclick = () => step(-1);
 byId("next").onclick = () => step(1);
 byId("run").onclick = () => {
@@ -125,10 +170,16 @@ byId("run").onclick = () => {
   if (byId("turn").value === byId("turn").max) byId("turn").value = 0;
   timer = setInterval(step, 450, 1);
   byId("run").textContent = "Pause";
-  showTurn();
+  byId("run").classList.add("busy");
+  step(0);
 };
-document.onkeydown = ({ key, target }) => {
-  const turns = { ArrowLeft: -1, ArrowRight: 1 }[key];
-  if (turns && !target.matches("input, select") && !byId("player").hidden) step(turns);
+const KEYS = { ArrowLeft: () => step(-1), ArrowRight: () => step(1), p: () => skip(-1), n: () => skip(1) };
+document.onkeydown = (event) => {
+  const action = KEYS[event.key];
+  const isForAnother = event.altKey || event.ctrlKey || event.metaKey || event.target.matches("#group, #baseline");
+  if (!action || isForAnother || byId("player").hidden) return;
+  event.preventDefault(); // a list that has the focus would take the key too
+  action();
 };
-applyFilters();
+listEpisodes();
+showEpisode(choose(byId("episode"), place.get("episode")) ? Number(place.get("turn")) - 1 || 0 : 0);

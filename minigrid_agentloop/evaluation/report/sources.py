@@ -1,79 +1,27 @@
 """What a folder holds, as entries that can be set side by side."""
 
-from collections import Counter, defaultdict
+import json
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from minigrid_agentloop.config.declaration import Role
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.data.logs import read_log
-from minigrid_agentloop.episode.types import Episode
+from minigrid_agentloop.data.task_files import is_marked_unsplit
 from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.evaluation.plan import read_plan
+from minigrid_agentloop.evaluation.report.entries import Entry
 from minigrid_agentloop.files import read_jsonl
-from minigrid_agentloop.storage.run_folder import EPISODES, METRICS, read_run
+from minigrid_agentloop.rl.scores import Figures
+from minigrid_agentloop.storage.identity import Identity, differences, rules_of, wording_of
+from minigrid_agentloop.storage.run_folder import EPISODES, METRICS, SUMMARY, is_in_use, read_run
 from minigrid_agentloop.storage.trained import kind_at
 
-KEPT_FOR_REPLAY = 12  # of each level and outcome
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    success: bool
-    error: bool
-    start: int  # a hash of the mission and the first observation
-
-
-@dataclass
-class Entry:
-    """One policy's held-out episodes."""
-
-    name: str
-    kind: str  # bot, random, base, SFT, RL, SFT+RL or API
-    settings: Settings
-    temperature: float
-    planned: int = 0  # episodes of each level; 0 for a validation, which is logged only when it is whole
-    outcomes: dict[str, dict[int, Outcome]] = field(default_factory=lambda: defaultdict(dict))  # by level and seed
-    attempt_wins: Counter[int] = field(default_factory=Counter)
-    stop_reasons: Counter[str] = field(default_factory=Counter)
-    actions: Counter[str] = field(default_factory=Counter)
-    samples: dict[tuple[str, str], list[Episode]] = field(default_factory=lambda: defaultdict(list))
-
-    @property
-    def attempts(self) -> int:
-        return self.settings.attempts.count
-
-    @property
-    def unfinished(self) -> str:
-        """Short successes end first, so part of an evaluation says nothing of the whole."""
-        done = sum(min(len(self.outcomes.get(level, ())), self.planned) for level in self.settings.levels)
-        whole = self.planned * len(self.settings.levels)
-        return f"{done} of {whole}" if done < whole else ""
-
-    def add(self, episode: Episode) -> None:
-        first = episode.attempts[0]
-        start = hash((first.mission, first.turns[0].state or first.turns[0].observation)) if first.turns else 0
-        self.attempt_wins.update(filter(episode.success_at, range(1, self.attempts + 1)))
-        self.outcomes[episode.task.level][episode.task.seed] = Outcome(episode.success, bool(episode.error), start)
-        self.stop_reasons[episode.stop_reason.value] += 1
-        self.actions.update(move.command for move in episode.moves)
-        samples = self.samples[episode.task.level, episode.stop_reason.value]
-        samples.append(episode)
-        samples.sort(key=lambda sample: sample.task.seed)  # the same seeds for every entry, where outcomes allow
-        del samples[KEPT_FOR_REPLAY:]
-
-    def differences(self, other: "Entry") -> list[str]:
-        """Name the settings under which the two did not play the same game."""
-        are_models = not {self.kind, other.kind} & {"bot", "random"}
-        roles = Role.PAIRED | Role.PAIRED_FOR_MODELS if are_models else Role.PAIRED
-        ours = self.settings.values(roles)
-        theirs = other.settings.values(roles)
-        names = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-        if are_models and self.temperature != other.temperature:
-            names.append("temperature")
-        return names
+_ALWAYS_IN_A_TITLE = ("env.level_kwargs", "env.actions", "missions.", "eval.split")
 
 
 @dataclass
@@ -82,14 +30,18 @@ class Source:
     folder: Path
     run: dict[str, Any]  # its config.yaml
     metrics: list[dict[str, Any]]
+    is_running: bool
     entries: list[Entry] = field(default_factory=list)
     episodes: int = 0
+    told_apart_by: list[str] = field(default_factory=list)  # its rules that others in the report do not share
 
     @cached_property
     def settings(self) -> Settings:
-        """Training validates on the validation seeds, whichever split its config names for `eval`."""
-        settings = Settings.parse(self.run["minigrid"])
-        return settings.with_values({"eval.split": "val"}) if self.run["command"] == "train" else settings
+        return Settings.parse(self.run["minigrid"])
+
+    @cached_property
+    def rules(self) -> Identity:
+        return rules_of(self.run)
 
     @property
     def plays_of_a_seed(self) -> int:
@@ -100,7 +52,11 @@ class Source:
     def has_finished(self) -> bool:
         if self.run["command"] == "train":
             return self.run["trainer"]["total_training_steps"] in self.series("step")
-        return bool(self.entries) and not self.entries[0].unfinished
+        return bool(self.entries) and self.entries[0].is_whole
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.run["command"] in ("train", "eval") and not self.has_finished
 
     def series(self, key: str) -> dict[int, float]:
         return {line["step"]: line[key] for line in self.metrics if line.get(key) is not None}
@@ -111,17 +67,17 @@ class Source:
         so_far = accumulate(line.get("train/episodes", 0) for line in self.metrics)
         return dict(zip((line["step"] for line in self.metrics), so_far, strict=True))
 
-
-def title_of(level: str, settings: Settings) -> str:
-    """Results are set side by side only under one title."""
-    parts = [level, *(f"{key}={value}" for key, value in sorted(settings.env.level_kwargs.items()))]
-    if settings.env.actions == "skills":
-        parts.append("with skills")
-    if pairs := " or ".join(settings.missions.held_out):
-        parts.append(f"missions {'with' if settings.missions.play == 'unseen' else 'without'} {pairs}")
-    if settings.eval.split == "test":
-        parts.append("test seeds")
-    return ", ".join(parts)
+    def title(self, level: str) -> str:
+        """Results are set side by side only under one title."""
+        settings = self.settings
+        parts = [level, *(f"{key}={value}" for key, value in sorted(settings.env.level_kwargs.items()))]
+        if settings.env.actions == "skills":
+            parts.append("with skills")
+        if pairs := " or ".join(settings.missions.held_out):
+            parts.append(f"missions {'with' if settings.missions.play == 'unseen' else 'without'} {pairs}")
+        if self.rules["eval.split"] == "test":
+            parts.append("test seeds")
+        return ", ".join(parts + self.told_apart_by)
 
 
 def find_results(folder: Path, depth: int = 3) -> list[Path]:
@@ -136,21 +92,59 @@ def holds_results(folder: Path) -> bool:
     return read_run(folder) is not None and any((folder / name).exists() for name in (EPISODES, METRICS))
 
 
-def read_source(folder: Path, name: str) -> Source:
+def read_sources(given: Sequence[Path]) -> list[Source]:
+    """A folder within a given one is named from there."""
+    names: dict[Path, str] = {}
+    for root in (folder.resolve() for folder in given):
+        for folder in find_results(root) or [root]:
+            names.setdefault(folder, root.name if folder == root else str(folder.relative_to(root)))
+    uses = Counter(names.values())
+    sources = []
+    for folder, name in names.items():
+        if uses[name] > 1:
+            name = f"{folder.parents[name.count('/')].name}/{name}"
+        sources.append(_read_source(folder, name))
+    _name_evaluations(sources)
+    _tell_rules_apart([source for source in sources if source.run["command"] in ("train", "eval")])
+    return sources
+
+
+def _name_evaluations(sources: list[Source]) -> None:
+    """An evaluation goes by its player's name everywhere, with its folder's added where that is not enough."""
+    uses = Counter(entry.name for source in sources for entry in source.entries)
+    for source in sources:
+        if source.run["command"] == "eval":
+            (entry,) = source.entries
+            if uses[entry.name] > 1:
+                entry.name += f" ({source.name})"
+            source.name = entry.name
+
+
+def _tell_rules_apart(sources: list[Source]) -> None:
+    defaults = rules_of({"command": "eval", "minigrid": {}})
+    varied = {key for source in sources for key in differences(sources[0].rules, source.rules)}
+    for source in sources:
+        for key, (_, value) in sorted(differences(defaults, source.rules).items()):
+            if key in varied and not key.startswith(_ALWAYS_IN_A_TITLE):
+                as_typed = json.dumps(value) if isinstance(value, bool | None) else value
+                source.told_apart_by.append(f"{key}={as_typed}")
+
+
+def _read_source(folder: Path, name: str) -> Source:
     run = read_run(folder)
     if run is None or not holds_results(folder):
         raise ConfigError(f"{folder} holds no config.yaml and {EPISODES}. Give the out_dir of a train or an eval.")
+    is_running = is_in_use(folder)  # asked first, so that a run which ends meanwhile does not seem stopped
     metrics = list(read_jsonl(folder / METRICS)) if (folder / METRICS).exists() else []
-    source = Source(name, folder, run, metrics)
+    source = Source(name, folder, run, metrics, is_running)
     if run["command"] not in ("train", "eval"):
         return source
     entries = _entries(source)
     for record, episode in read_log(folder / EPISODES) if (folder / EPISODES).exists() else ():
         source.episodes += 1
-        # Intervals need independent episodes, so each seed counts once.
-        if record.get("phase") != "train" and not record.get("rollout") and record.get("step") in entries:
-            entries[record.get("step")].add(episode)
-    source.entries = [entry for entry in entries.values() if entry.outcomes]
+        if record.get("phase") != "train" and record.get("step") in entries:
+            entries[record.get("step")].add(episode, record)
+    source.entries = [entry for entry in entries.values() if entry.plays or entry.plan]
     return source
 
 
@@ -160,11 +154,22 @@ def _entries(source: Source) -> dict[int | None, Entry]:
     settings = source.settings
     player = source.run.get("player")
     if player:
-        planned = settings.eval.episodes or settings.rows.val
-        return {None: Entry(player["name"], player["kind"], settings, settings.eval.temperature, planned)}
-    temperature = run["actor_rollout_ref"]["rollout"]["val_kwargs"]["temperature"]
+        plan = read_plan(source.folder, settings)
+        labels = _labels_in_summary(source.folder)
+        return {None: Entry(player["name"], player["kind"], settings, wording_of(run), plan, labels)}
+    labels = {level: {"is_split": not is_marked_unsplit(source.folder, level)} for level in settings.levels_for("val")}
     steps = [line["step"] for line in source.metrics if "val/success" in line]
     return {
-        step: Entry(f"{source.name}, step {step}", kind_at(run, step), settings, temperature)
+        step: Entry(f"{source.name}, step {step}", kind_at(run, step), settings, wording_of(run), labels=labels)
         for step in steps[:1] + steps[-1:]
     }
+
+
+def _labels_in_summary(folder: Path) -> dict[str, Figures]:
+    try:
+        levels = json.loads((folder / SUMMARY).read_bytes())["levels"]
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError):
+        raise ConfigError(f"{folder / SUMMARY} is damaged. The evaluation's command writes it again.") from None
+    return {level: {key: each.get(key) for key in ("is_split", "seen_layouts")} for level, each in levels.items()}

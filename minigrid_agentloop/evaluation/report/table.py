@@ -7,22 +7,28 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from minigrid_agentloop.evaluation.report.arms import Arm
-from minigrid_agentloop.evaluation.report.sources import Source, title_of
-from minigrid_agentloop.evaluation.statistics import seed_interval
+from minigrid_agentloop.evaluation.report.sources import Source
+from minigrid_agentloop.evaluation.statistics import interval_over_seeds
+from minigrid_agentloop.evaluation.summary import caveats
+from minigrid_agentloop.rl.scores import Figures, counted
 
 _LATEX = {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 _LATEX |= {character: f"\\{character}" for character in "#$%&_{}"}
+_CSV_COLUMNS = (
+    *("policy", "level", "seeds", "success", "low", "high", "errors"),
+    *("threshold", "seeds_reaching", "episodes_to_threshold", "k", "pass_at_k", "cut_off", "caveats"),
+)
 
 
 @dataclass(frozen=True)
 class Final:
     """One seed's result on one level."""
 
-    success: float
-    errors: int
+    figures: Figures
     was_trained: bool = False
     episodes_to_threshold: float | None = None
 
@@ -31,17 +37,37 @@ class Final:
 class Cell:
     finals: list[Final]
 
-    @property
-    def mean(self) -> float:
-        return fmean(final.success for final in self.finals)
+    def each(self, name: str) -> list[Any]:
+        return [final.figures[name] for final in self.finals]
 
     @property
-    def interval(self) -> tuple[float, float] | None:
-        return seed_interval([final.success for final in self.finals])
+    def mean(self) -> float:
+        return fmean(self.each("success_rate"))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return interval_over_seeds(self.each("success_rate"), min(self.each("tasks")))
 
     @property
     def errors(self) -> int:
-        return sum(final.errors for final in self.finals)
+        return sum(self.each("errors"))
+
+    @property
+    def cut_off(self) -> float:
+        return fmean(share or 0 for share in self.each("cut_off"))
+
+    @property
+    def caveats(self) -> list[str]:
+        """Those of the seed that met the most trained layouts, with the mean share of replies that were cut off."""
+        worst = max((final.figures for final in self.finals), key=lambda figures: figures.get("seen_layouts") or 0)
+        return caveats(worst | {"cut_off": self.cut_off})
+
+    @property
+    def best_of_samples(self) -> tuple[int, float] | None:
+        """The largest k above 1 for which every seed has pass@k, and the mean of that."""
+        passes = self.each("pass_at_k")
+        k = max(int(k) for k in passes[0] if all(k in each for each in passes))
+        return (k, fmean(each[str(k)] for each in passes)) if k > 1 else None
 
     @property
     def reached(self) -> list[float]:
@@ -82,7 +108,7 @@ def make_table(arms: list[Arm], threshold: float) -> Table:
         by_title = defaultdict(list)
         for source in finished:
             for level, final in _finals(source, threshold).items():
-                by_title[title_of(level, source.settings)].append(final)
+                by_title[source.title(level)].append(final)
         cells = {title: Cell(finals) for title, finals in by_title.items() if len(finals) == len(finished)}
         if cells:
             table.rows.append((arm.name, len(finished), cells))
@@ -92,30 +118,22 @@ def make_table(arms: list[Arm], threshold: float) -> Table:
 def as_csv(table: Table) -> str:
     """A line for each policy and level, with plain numbers."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        [
-            "policy",
-            "level",
-            "seeds",
-            "success",
-            "low",
-            "high",
-            "errors",
-            "threshold",
-            "seeds_reaching",
-            "episodes_to_threshold",
-        ]
-    )
+    writer = csv.DictWriter(text, _CSV_COLUMNS, lineterminator="\n")
+    writer.writeheader()
     for name, seeds, cells in table.rows:
         for title, cell in cells.items():
-            names = [re.sub(r"^(?=[=+@-])", "'", _one_line(each)) for each in (name, title)]  # or they are formulas
-            interval = [round(end, 6) for end in cell.interval] if cell.interval else ["", ""]
-            rates = [round(cell.mean, 6), *interval]
-            reaching = (
-                [table.threshold, len(cell.reached), cell.mean_episodes] if cell.finals[0].was_trained else [""] * 3
-            )
-            writer.writerow([*names, seeds, *rates, cell.errors, *reaching])
+            low, high = cell.interval
+            line: dict[str, Any] = {"success": cell.mean, "low": low, "high": high, "cut_off": cell.cut_off}
+            if cell.best_of_samples:
+                line["k"], line["pass_at_k"] = cell.best_of_samples
+            line = {column: round(number, 6) for column, number in line.items()}
+            line |= {"policy": _no_formula(name), "level": _no_formula(title), "seeds": seeds, "errors": cell.errors}
+            line["caveats"] = ", ".join(cell.caveats)
+            if cell.finals[0].was_trained:
+                line["threshold"] = table.threshold
+                line["seeds_reaching"] = len(cell.reached)
+                line["episodes_to_threshold"] = cell.mean_episodes
+            writer.writerow(line)
     return text.getvalue()
 
 
@@ -143,19 +161,21 @@ def _finals(source: Source, threshold: float) -> dict[str, Final]:
     if not source.entries or (source.metrics and "val/success" not in source.metrics[-1]):
         return {}
     finals = {}
-    for level, outcomes in source.entries[-1].outcomes.items():
-        success = fmean(each.success for each in outcomes.values())
-        errors = sum(each.error for each in outcomes.values())
+    for level, figures in source.entries[-1].levels.items():
         step = next((step for step, rate in source.series(f"val/{level}/success").items() if rate >= threshold), -1)
-        finals[level] = Final(success, errors, bool(source.metrics), source.episodes_by_step.get(step))
+        finals[level] = Final(figures, bool(source.metrics), source.episodes_by_step.get(step))
     return finals
 
 
 def _success(cell: Cell) -> str:
-    text = f"{100 * cell.mean:.1f}"
-    if cell.interval:
-        text += " ({:.1f} to {:.1f})".format(*(100 * bound for bound in cell.interval))
-    return f"{text}, with {cell.errors} errors" if cell.errors else text
+    low, high = cell.interval
+    parts = [f"{100 * cell.mean:.1f} ({100 * low:.1f} to {100 * high:.1f})"]
+    if cell.best_of_samples:
+        k, rate = cell.best_of_samples
+        parts.append(f"pass@{k} {100 * rate:.1f}")
+    if cell.errors:
+        parts.append(f"with {counted(cell.errors, 'error')}")
+    return ", ".join(parts + cell.caveats)
 
 
 def _episodes(cell: Cell) -> str:
@@ -164,6 +184,10 @@ def _episodes(cell: Cell) -> str:
     if cell.mean_episodes is None:
         return f"reached by {len(cell.reached)} of {len(cell.finals)}"
     return f"{cell.mean_episodes:,.0f}"
+
+
+def _no_formula(text: str) -> str:
+    return re.sub(r"^(?=[=+@-])", "'", _one_line(text))
 
 
 def _one_line(text: str) -> str:

@@ -1,18 +1,19 @@
 """`report --watch`: the page on loopback, made anew when a run has logged more."""
 
-import html
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
-from minigrid_agentloop.errors import ConfigError, MinigridError
-from minigrid_agentloop.evaluation.report.page import read_sources, render
-from minigrid_agentloop.evaluation.report.sources import find_results
-from minigrid_agentloop.storage.run_folder import EPISODES, METRICS
+from minigrid_agentloop.errors import ConfigError, MinigridError, suggest
+from minigrid_agentloop.evaluation.plan import PLAN
+from minigrid_agentloop.evaluation.report.page import render
+from minigrid_agentloop.evaluation.report.sources import find_results, read_sources
+from minigrid_agentloop.storage.run_folder import CONFIG, EPISODES, METRICS, is_in_use
 
 _HOST = "127.0.0.1"
 
@@ -20,10 +21,11 @@ _HOST = "127.0.0.1"
 def make_server(folders: Sequence[Path], threshold: float, port: int) -> HTTPServer:
     @lru_cache(maxsize=1)
     def page_of(version: str) -> str:
+        notices = awaited(folders)
         try:
-            return render(read_sources([each for each in folders if find_results(each)] or folders), threshold, version)
-        except (MinigridError, OSError) as error:  # a run may not have begun, or be rewinding its logs
-            return f'<meta http-equiv="refresh" content="3"><p>Waiting. {html.escape(str(error))}'
+            return render(read_sources([each for each in folders if find_results(each)]), threshold, version, notices)
+        except (MinigridError, OSError) as error:  # a run may be rewinding its logs
+            return render([], threshold, version, [*notices, f"Waiting. {error}"])
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 2  # a browser opens spare connections, and says nothing on them
@@ -53,6 +55,24 @@ def make_server(folders: Sequence[Path], threshold: float, port: int) -> HTTPSer
         raise ConfigError(f"Cannot listen on port {port}: {error}. Choose another --port.") from None
 
 
+def awaited(folders: Sequence[Path]) -> list[str]:
+    """A run may not have begun, but its name may also be mistyped."""
+    notices = []
+    for folder in folders:
+        if not folder.exists():
+            nearest = suggest(folder.name, [each.name for each in folder.parent.glob("*/")])
+            notices.append(f"Waiting for {folder}, which does not exist.{nearest}")
+        elif not find_results(folder):
+            notices.append(f"Waiting for {folder}, which holds no results yet.")
+    return notices
+
+
 def _version_of(folders: Sequence[Path]) -> str:
-    logs = [found / name for folder in folders for found in find_results(folder) for name in (METRICS, EPISODES)]
-    return str(zlib.crc32(repr([(log, log.stat().st_size) for log in logs if log.exists()]).encode()))
+    facts: list[object] = [awaited(folders)]
+    for found in (each for folder in folders for each in find_results(folder)):
+        facts += [found, is_in_use(found)]
+        for name in (CONFIG, PLAN, METRICS, EPISODES):
+            with suppress(FileNotFoundError):
+                status = (found / name).stat()
+                facts += [name, status.st_size, status.st_mtime_ns]
+    return str(zlib.crc32(repr(facts).encode()))
