@@ -64,16 +64,17 @@ _INTENDS = re.compile(
 )
 # A move is only recalled where its clause speaks of the past, and has not come back to the present before the move.
 _BACK_THEN = re.compile(
-    r"\b(?:ago|last|previous|prior|earlier|recent|recently|formerly|originally|initially|history|recap|recall|"
+    r"\b(?:ago|last(?! (?:room|door|cell|key|ball|box))|previous|prior|earlier|recent|recently|formerly|originally|initially|history|recap|recall|"
     r"remember|just now|back then|(?:until|till|up to|before) (?:now|this|that)|before(?= ?(?:[.,:;]|$)))\b"
 )
 _PAST_VERB = (
-    r"(?!decided|need|proceed)\w{2,}ed|went|gone|took|taken|made|said|told|gave|given|got|had|kept|been|done|sent|ran|"
+    r"(?!decided|need|proceed|followed|required|recommended)\w{2,}ed|went|gone|took|taken|made|said|told|gave|given|got|had|kept|been|done|sent|ran|"
     r"led|brought|began|thought|meant"
 )
 _DID = re.compile(rf"\b(?:(?:i|we|you)(?:ve| have)?|having|after)(?: just| then| first| also)? (?:{_PAST_VERB})\b")
 _HAD_EFFECT = re.compile(rf" (?:has |have |just )*(?:{_PAST_VERB})\b")
 _PRESENT = re.compile(r"\b(?:will|ill|shall|lets|should|must|need to|(?<!just )(?<!til )(?<!to )now|next|this time)\b")
+_SEQUEL = re.compile(r"\W*(?:and )?(?:then|after that|afterwards)\b")
 _NEXT = re.compile(r"\b(?:next|so|this (?:time|turn)) ?[:,] (.*)\Z")
 _DECIDED = re.compile(r"\b(?:so|therefore|instead|ill|i will|i choose|lets)\b")
 _LATER = re.compile(r"\b(?:then|after|afterwards|next|later|finally|first|once|before)\b")
@@ -274,6 +275,8 @@ def _read_prose(text: str) -> list[str]:
     if not clauses or _OTHER_MOVE.search(clauses[-1][0]):
         return []
     last_clause, last_commands = clauses[-1]
+    if _SEQUEL.match(last_clause) and _names_another(text, last_commands):  # a later step, of a plan or of the past
+        return []
     undisputed = all(commands == last_commands for _, commands in clauses)
     decided = _DECIDED.search(last_clause) and not _LATER.search(text)
     return last_commands if len(last_commands) == 1 and (undisputed or decided) else []

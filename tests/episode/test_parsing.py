@@ -83,6 +83,7 @@ commands = st.sampled_from(COMMANDS)
         ("A second ago I went with pickup. Next: left", LEFT),
         ("Last turn's action: pickup\nI will turn right.", RIGHT),
         ("I picked up the key a moment ago and will now go forward.", FORWARD),
+        ("Go forward to the last room.", FORWARD),
         ("I have decided to turn left.", LEFT),
         ("I turned twice, now go forward.", FORWARD),
         ("Thought: I saw it two turns ago.\nAction: drop", "drop"),
@@ -140,6 +141,8 @@ def test_reads_replies_as_models_write_them(reply, command):
         '[{"action": "turn left"}, {"action": "drop"}]',
         "Earlier I had to go forward.",
         "Turn left. Next: go forward",
+        "Go forward followed by turn left.",
+        "I played pickup. Then drop.",
     ],
 )
 def test_does_not_guess(reply):
