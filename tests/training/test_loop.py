@@ -1,6 +1,7 @@
 """The loop as verl builds and calls it, against a real server, with a scripted sampler."""
 
 import asyncio
+import copy
 import subprocess
 import sys
 
@@ -114,3 +115,15 @@ def test_the_plugin_registers_whatever_is_imported_first_and_from_any_folder(fir
     )
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-2:] == ["make_trainer True cpu", "[]"]  # and an unrelated job is left as it was
+
+
+async def test_a_template_that_always_thinks_gets_room_for_it(tree, tokenizer, templates):
+    thinker = copy.copy(tokenizer)
+    thinker.chat_template = (templates / "qwen3_thinking_2507.jinja").read_text()
+    sampler = ScriptedSampler(thinker, "Hm. " * 200 + "</think>\n\nforward")
+    outputs = await run_loop(tree, thinker, sampler)
+    assert {params["max_tokens"] for _, _, params in sampler.calls} == {1040}
+    rollout = tree.actor_rollout_ref.rollout
+    assert all(len(prompt) + 1040 <= rollout.max_model_len for _, prompt, _ in sampler.calls)
+    assert all(400 < len(output.response_ids) <= rollout.response_length for output in outputs)
+    assert outputs[-1].reward_score == 0  # no turn was an invalid action
