@@ -6,13 +6,14 @@ minigrid:
   episode:
     train_max_turns: 40
   demos:
-    episodes: 600
-    episodes_of: { LavaCrossingS9N1: 400 }
-    noise: 0.15
+    episodes: 500
+    episodes_of: { DoorKey-8x8: 900, LavaCrossingS9N1: 400 }
+    noise: 0.2 # the crossing has only 42 layouts, so it is the stumbles that show it from all sides
   sft:
     epochs: 1
   eval:
     split: test
+    temperature: 1.0 # with no history, a greedy policy that errs once turns to and fro for ever
     concurrency: 256
 
 data:

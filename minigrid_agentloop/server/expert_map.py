@@ -108,6 +108,10 @@ class ExpertMap(SeenMap):
                 if worth > best_worth:
                     best = route
                     best_worth = worth
+        x, y, direction = self.pose
+        to_the_right = x, y, (direction + 1) % 4
+        if best and best[-1][:2] == (x, y) and to_the_right not in self._visited and sight.count_unseen(to_the_right):
+            return (to_the_right,)  # a student that looks round both ways comes to turn to and fro
         return best
 
     def _cost_to_enter(self, cell: Cell, tolls: Tolls) -> int:
