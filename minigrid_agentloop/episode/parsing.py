@@ -64,8 +64,9 @@ _INTENDS = re.compile(
 )
 # A move is only recalled where its clause speaks of the past, and has not come back to the present before the move.
 _BACK_THEN = re.compile(
-    r"\b(?:ago|last(?! (?:room|door|cell|key|ball|box))|previous|prior|earlier|recent|recently|formerly|originally|initially|history|recap|recall|"
-    r"remember|just now|back then|(?:until|till|up to|before) (?:now|this|that)|before(?= ?(?:[.,:;]|$)))\b"
+    r"\b(?:ago|last(?! (?:room|door|cell|key|ball|box))|previous|prior|earlier|recent|recently|formerly|originally|"
+    r"initially|history|recap|recall|remember|just now|back then|(?:until|till|up to|before) (?:now|this|that)|"
+    r"before(?= ?(?:[.,:;]|$)))\b"
 )
 _PAST_VERB = (
     r"(?!decided|need|proceed|followed|required|recommended)\w{2,}ed|went|gone|took|taken|made|said|told|gave|given|got|had|kept|been|done|sent|ran|"
