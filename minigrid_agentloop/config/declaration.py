@@ -31,9 +31,6 @@ class Role(Flag):
     WARM_START = auto()  # `train` and `sft` take it from the exported model that they start from
     FROM_DEMOS = auto()  # `sft` takes it from the demonstrations
 
-    PAIRED = auto()  # two results are compared seed by seed only if it matches
-    PAIRED_FOR_MODELS = auto()  # the same, unless one of the two is the bot or random play
-
     OUR_TRAINER = auto()  # verl's own trainers cannot follow it, so under them it must keep its default
 
     # It leads to a secret or a local file. Taken from a stored file, it could send either to any address.

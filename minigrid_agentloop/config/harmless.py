@@ -24,7 +24,7 @@ _SAMPLERS_SPEED = """
     *_parallel_size  *.gpu_memory_utilization  *.kv_cache_memory_bytes  *.swap_space  *.enforce_eager  *.cudagraph_*
     *.compilation_config*  *.max_num_seqs  *.max_num_batched_tokens  *.enable_chunked_prefill  *.enable_prefix_caching
     *.limit_mm_per_prompt*  *.free_cache_engine  *.layered_summon  *.multi_stage_wake_up  *.scheduling_policy
-    *.checkpoint_engine.*  *.rollout.nnodes  *.rollout.n_gpus_per_node  *.disaggregation.*
+    *.checkpoint_engine.*  *.rollout.nnodes  *.rollout.n_gpus_per_node  *.disaggregation.*  *.num_gpu_blocks_*
 """
 _HARMLESS = _WHERE_AND_HOW_LONG + _LOGGING + _TRAINERS_SPEED + _SAMPLERS_SPEED
 

@@ -36,7 +36,7 @@ ViewKind = Literal["text", "grid", "image", "text+image"]
 # Roles that often go together.
 _WITH_WEIGHTS = Role.INHERITED | Role.EXPORTED
 _WIRE = _WITH_WEIGHTS | Role.WARM_START | Role.FROM_DEMOS
-_WORDING = _WITH_WEIGHTS | Role.WARM_START | Role.WORDING | Role.PAIRED_FOR_MODELS
+_WORDING = _WITH_WEIGHTS | Role.WARM_START | Role.WORDING
 _MEMORY = _WITH_WEIGHTS | Role.PLAYER
 _TRAINER = only_for("train") | Role.OUR_TRAINER
 _LOCAL = Role.PRIVATE | Role.VERBATIM
@@ -49,15 +49,15 @@ class EnvSettings(Section):
     """The address of an OpenEnv server or a Space. With null, the bundled server is started."""
     token_env: Annotated[str | None, Role.PRIVATE | Role.HARMLESS] = None
     """The name of the environment variable that holds the server's bearer token."""
-    max_steps: Annotated[PositiveInt | None, _WIRE | Role.PAIRED] = None
+    max_steps: Annotated[PositiveInt | None, _WIRE] = None
     """Replaces the level's step cap, and so changes the level's reward."""
-    actions: Annotated[Literal["primitive", "skills"], _WIRE | Role.PAIRED] = "primitive"
+    actions: Annotated[Literal["primitive", "skills"], _WIRE] = "primitive"
     """With `primitive` a reply is a move. With `skills` it is a goal, such as `pick up red key`."""
-    text_style: Annotated[Literal["default", "balrog"] | None, _WIRE | Role.PAIRED] = None
+    text_style: Annotated[Literal["default", "balrog"] | None, _WIRE] = None
     """How the view is worded: `default` or `balrog`. With null, the BALROG levels use `balrog`."""
-    view: Annotated[ViewKind, _WIRE | Role.WORDING | Role.PAIRED_FOR_MODELS] = "text"
+    view: Annotated[ViewKind, _WIRE | Role.WORDING] = "text"
     """What the model is shown: `text`, a `grid` of characters, an `image`, or `text+image`."""
-    whole_map: Annotated[bool, _WIRE | Role.WORDING | Role.PAIRED_FOR_MODELS] = False
+    whole_map: Annotated[bool, _WIRE | Role.WORDING] = False
     """Show the whole map, and not only what the agent can see."""
     tile_size: Annotated[int, Field(ge=4, le=64, multiple_of=2), _WORDING] = 32
     """The pixels along one cell of a picture."""
@@ -65,11 +65,11 @@ class EnvSettings(Section):
     """Replace each picture by a black one, to measure what the pictures are worth."""
     xland_file: Annotated[str | None, _LOCAL | Role.PATH] = None
     """The bundled server's benchmark for `XLand-file` levels. It is a pickle, so give only one that you trust."""
-    level_kwargs: Annotated[dict[str, Any], _WIRE | Role.PAIRED] = {}
+    level_kwargs: Annotated[dict[str, Any], _WIRE] = {}
     """Arguments of each level's constructor, such as `room_size` or `num_dists`."""
     levels_file: Annotated[Annotated[str, AfterValidator(expanduser)] | None, _LOCAL | Role.PATH] = None
     """A Python file that registers more levels for the bundled server."""
-    reset_args: Annotated[dict[str, Any], _WIRE | Role.PAIRED] = {}
+    reset_args: Annotated[dict[str, Any], _WIRE] = {}
     """Further arguments that are sent with every reset."""
     seed_arg: Annotated[str | None, _WIRE] = "seed"
     """The reset argument that carries the seed. With null, none is sent."""
@@ -102,15 +102,13 @@ class EnvSettings(Section):
 class EpisodeSettings(Section):
     """When an episode ends, and what counts as a success."""
 
-    max_turns: Annotated[PositiveInt | None, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.PAIRED] = None
+    max_turns: Annotated[PositiveInt | None, _WITH_WEIGHTS | Role.FROM_DEMOS] = None
     """The most replies in an episode. With null, it is the level's step cap, or 256 where the server states none."""
     train_max_turns: Annotated[PositiveInt | None, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.NOT_EVAL] = None
     """A cap for training episodes alone."""
-    on_unreadable: Annotated[
-        Literal["tell", "forward"], _WITH_WEIGHTS | Role.FROM_DEMOS | Role.WORDING | Role.PAIRED_FOR_MODELS
-    ] = "tell"
+    on_unreadable: Annotated[Literal["tell", "forward"], _WITH_WEIGHTS | Role.FROM_DEMOS | Role.WORDING] = "tell"
     """After an invalid action, `tell` loses the turn and `forward` goes forward. The model is told either way."""
-    success_above: Annotated[float, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.PAIRED] = 0.0
+    success_above: Annotated[float, _WITH_WEIGHTS | Role.FROM_DEMOS] = 0.0
     """A success must end with a reward above this. At 0, a server that says whether the goal was reached decides."""
     timeout: Annotated[PositiveFloat, _WITH_WEIGHTS | Role.FROM_DEMOS | Role.HARMLESS] = 3600
     """Seconds for one episode, counted from its first observation."""
@@ -123,7 +121,7 @@ class PromptSettings(Section):
     """`action` asks for the action alone, `thought` for a `Thought:` line before it, and `tool` for a tool call."""
     max_actions: Annotated[int, Field(ge=1, le=MAX_ACTIONS), _WORDING | Role.FROM_DEMOS] = 1
     """The most actions in one reply. With a `parser`, the default of 1 plays all the moves that it gives, up to 64."""
-    constrained: Annotated[bool, _WITH_WEIGHTS | Role.WORDING | Role.OUR_TRAINER | Role.PAIRED_FOR_MODELS] = False
+    constrained: Annotated[bool, _WITH_WEIGHTS | Role.WORDING | Role.OUR_TRAINER] = False
     """Limit sampling to the legal actions, and log their probabilities."""
     max_reply_tokens: Annotated[PositiveInt | None, _WORDING] = None
     """With null, a reply may take 8 tokens, plus 8 an action, 48 a tool call, 192 a thought and 1,024 for thinking."""
@@ -281,11 +279,11 @@ class MemorySettings(Section):
 class AttemptSettings(Section):
     """Several attempts at one task, which together are one sample of a group."""
 
-    count: Annotated[int, Field(ge=1, le=100), _WITH_WEIGHTS | Role.OUR_TRAINER | Role.PAIRED] = 1
+    count: Annotated[int, Field(ge=1, le=100), _WITH_WEIGHTS | Role.OUR_TRAINER] = 1
     """The number of attempts."""
-    until_success: Annotated[bool, _WITH_WEIGHTS | Role.PAIRED] = False
+    until_success: Annotated[bool, _WITH_WEIGHTS] = False
     """Stop at the first success."""
-    new_layout: Annotated[bool, _WITH_WEIGHTS | Role.PAIRED] = False
+    new_layout: Annotated[bool, _WITH_WEIGHTS] = False
     """Give each attempt another layout under the same rules."""
     carry: Annotated[Literal["transcript", "notebook", "both"], _MEMORY] = "transcript"
     """What a later attempt gets of the earlier ones: the `transcript`, a `notebook` or `both`."""
@@ -305,9 +303,9 @@ class TaskSettings(Section):
 class MissionSettings(Section):
     """A split by mission, to test on things that training never asks for."""
 
-    held_out: Annotated[list[Pair], _WIRE | Role.OUR_TRAINER | Role.PAIRED] = []
+    held_out: Annotated[list[Pair], _WIRE | Role.OUR_TRAINER] = []
     """Pairs of a colour and a thing, such as `[red box,green key]`, which no training mission names."""
-    play: Annotated[Literal["unseen", "seen"], _WITH_WEIGHTS | Role.OUR_TRAINER | Role.NOT_SFT | Role.PAIRED] = "unseen"
+    play: Annotated[Literal["unseen", "seen"], _WITH_WEIGHTS | Role.OUR_TRAINER | Role.NOT_SFT] = "unseen"
     """Which missions validation and `eval` play: the `unseen`, which name such a pair, or the `seen`."""
 
     def is_held_out(self, mission: str) -> bool:
@@ -343,7 +341,7 @@ class EvalSettings(Section):
     """Tasks for each level. With null, it is `rows.val`."""
     samples: Annotated[int, Field(ge=1, le=1024), Role.HARMLESS] = 1
     """For `eval`: how often each task is played. Above 1, the summary has pass@k."""
-    split: Annotated[Literal["val", "test"], only_for("eval") | Role.PAIRED] = "val"
+    split: Annotated[Literal["val", "test"], only_for("eval")] = "val"
     """For `eval`: `val` plays the seeds that training validates on, and `test` seeds that nothing else plays."""
     temperature: Annotated[float, Field(ge=0), Role.WORDING] = 0.0
     """The sampling temperature. At 0, the model is greedy."""
@@ -536,6 +534,12 @@ class Settings(Section):
     def values_without(self, roles: Role) -> dict[str, Any]:
         """The same for those that have none of them."""
         return self._values_of([declared.key for declared in self.declarations() if not declared.roles & roles])
+
+    def departures(self) -> list[str]:
+        """The keys whose value is not the default."""
+        ours = dict(flatten(self.model_dump(mode="json")))
+        defaults = dict(flatten(Settings().model_dump(mode="json")))
+        return [key for key in defaults | ours if ours.get(key) != defaults.get(key)]
 
     def _values_of(self, keys: list[str]) -> dict[str, Any]:
         wanted = tuple(f"{key}." for key in keys)

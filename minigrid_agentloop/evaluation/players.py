@@ -25,7 +25,7 @@ from minigrid_agentloop.policies.end_tokens import listed_end_ids
 from minigrid_agentloop.policies.random import RandomPolicy
 from minigrid_agentloop.policies.vllm_process import prepare_environment
 from minigrid_agentloop.storage.inheritance import settings_from
-from minigrid_agentloop.storage.resuming import report_taken, settings_to_take, with_taken
+from minigrid_agentloop.storage.resuming import changed_defaults, report_taken
 from minigrid_agentloop.storage.run_folder import holds_results, read_run
 from minigrid_agentloop.storage.trained import read_note
 
@@ -50,7 +50,7 @@ def load_for_play(overrides: Sequence[str], say: Callable[[str], None], split: s
         settings = settings.with_values({"eval.policy": _engine(stored)})
     if settings.eval.policy == "openai" and (stored or config.was_given("minigrid.prompt.thinking")):
         # A served model's template may think unless it is told not to. The policy fills these in.
-        arguments = {"chat_template_kwargs": {}} | settings.eval.request_args
+        arguments: dict[str, Any] = {"chat_template_kwargs": {}} | settings.eval.request_args
         settings = settings.with_values({"eval.request_args": arguments})
     settings = settings.with_values({"levels": level_names(settings, split), "val_levels": None})
     settings = _as_begun(config, settings, "demos" if split == "train" else "eval", say)
@@ -60,18 +60,16 @@ def load_for_play(overrides: Sequence[str], say: Callable[[str], None], split: s
 
 
 def _as_begun(config: Config, settings: Settings, command: str, say: Callable[[str], None]) -> Settings:
-    """Going on in a folder that the user names keeps what they do not set."""
-    folder = Path(settings.out_dir).expanduser() if settings.out_dir and not config.recipe else None
+    """Going on in a folder that the user names keeps the defaults that it began with."""
+    folder = Path(settings.out_dir).expanduser() if settings.out_dir else None
     stored = read_run(folder) if folder and holds_results(folder) else None
     if not stored or stored["command"] != command:
         return settings
-    values = settings_to_take(stored, config, settings)
-    if config.was_given("minigrid.val_levels"):
-        values.pop("minigrid.levels", None)
+    values = changed_defaults(stored, config, settings)
     taken = report_taken(values, folder)
     if taken:
         say(taken)
-    return with_taken(settings, stored, values)
+    return settings.with_values({key.removeprefix("minigrid."): old for key, (old, _) in values.items()})
 
 
 def _engine(stored: dict[str, Any] | None) -> str:

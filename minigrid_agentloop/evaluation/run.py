@@ -26,9 +26,10 @@ from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.evaluation.held_out import HeldOut, held_out_tasks
 from minigrid_agentloop.evaluation.plan import write_plan
 from minigrid_agentloop.evaluation.setup import Player, notebooks_for
-from minigrid_agentloop.evaluation.summary import Score, summarise
+from minigrid_agentloop.evaluation.summary import summarise
 from minigrid_agentloop.files import append_jsonl, rewriting_jsonl, write_text
 from minigrid_agentloop.policies.bot import ADVICE, BotPolicy
+from minigrid_agentloop.rl.scores import Score
 from minigrid_agentloop.storage.identity import Run
 from minigrid_agentloop.storage.run_folder import (
     EPISODES,
@@ -154,7 +155,7 @@ class Evaluation:
         async def play_and_keep(job: Play) -> str | None:
             task, sample = job
             episode, counts = await self._play_one(task, sample, policy, rules, notebooks)
-            refused = getattr(policy, "refused", set()) - noted
+            refused: set[str] = getattr(policy, "refused", set()) - noted
             if refused:
                 note_refused(self.out_dir, refused)
                 noted.update(refused)
@@ -173,7 +174,7 @@ class Evaluation:
         seen_layouts = {level: each.seen for level, each in held_out.items()}
         summary = summarise(self.scores(tasks), self.settings.attempts.count, seen_layouts)
         for level, each in held_out.items():
-            summary["levels"][level] |= {"is_split": each.is_split, "layouts": each.layouts}
+            summary["levels"][level]["is_split"] = each.is_split
         used = (read_run(self.out_dir) or {}).get("used")
         if used:
             summary["used"] = used

@@ -48,7 +48,7 @@ class Player:
 
     def digests(self, is_served: bool) -> dict[str, str | None]:
         """An endpoint's weights are its own, whatever lies here under their name."""
-        found = {"player.run": self.checkpoint and digests.of_path(str(self.checkpoint))}
+        found = {"player.run": digests.of_path(str(self.checkpoint)) if self.checkpoint else None}
         for key, folder in {"model": self.model, "adapter": self.adapter, "tokenizer": self.tokenizer}.items():
             parts = [digests.of_path(folder), digests.of_configuration(folder)] if folder and not is_served else []
             found[f"player.{key}"] = "".join(filter(None, parts))

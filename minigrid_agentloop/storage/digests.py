@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -46,6 +47,12 @@ def of_code(file: Path) -> str:
         files += [imported for imported in dict.fromkeys(_imports(each, file.parent)) if imported not in files]
     own = _sha256(file)[:_LENGTH]
     return own + _of_files(files[1:]) if files[1:] else own
+
+
+def of_module(name: str) -> str | None:
+    """Of a module of the user's, which is not run for this. One that is installed has none."""
+    roots = [Path(root) for root in ["", *sys.path] if not root.startswith((sys.prefix, sys.base_prefix))]
+    return next(map(of_code, _files_of(name, roots)), None)
 
 
 def of_function(function: object, name: str) -> str:
@@ -102,9 +109,13 @@ def _imports(file: Path, home: Path) -> Iterator[Path]:
         for module in modules:
             if module.startswith("minigrid_agentloop"):
                 continue
-            for root in (file.parent, home, Path.cwd()):
-                path = root.joinpath(*module.split("."))
-                yield from filter(Path.is_file, [Path(f"{path}.py"), path / "__init__.py"])
+            yield from _files_of(module, [file.parent, home, Path.cwd()])
+
+
+def _files_of(module: str, roots: Iterable[Path]) -> Iterator[Path]:
+    for root in roots:
+        path = root.joinpath(*module.split("."))
+        yield from filter(Path.is_file, [Path(f"{path}.py"), path / "__init__.py"])
 
 
 def _weight_files(folder: Path) -> list[Path]:

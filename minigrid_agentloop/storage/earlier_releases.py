@@ -25,6 +25,9 @@ def with_digests(run: dict[str, Any], folder: Path) -> dict[str, Any]:
         digests["minigrid.env.levels_file"] = run.pop("levels_code")
     for place, digest in enumerate(run.pop("demonstrations", [])):
         digests[f"minigrid.sft.demos[{place}]" if place else "minigrid.sft.demos"] = digest
+    if run["command"] in ("eval", "demos"):
+        departures = Settings.parse(run["minigrid"]).departures()
+        run["not_default"] = [key for key in departures if key != "prompt.level_rules"]
     if "player" in run:
         run["player"] = dict(run["player"])
         if run["minigrid"]["eval"]["policy"] == "auto":  # only `evaluate` leaves it so

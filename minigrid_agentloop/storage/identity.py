@@ -12,15 +12,17 @@ from minigrid_agentloop.config.declaration import Role, harmless_to
 from minigrid_agentloop.config.dotted_keys import flatten, matches, nest
 from minigrid_agentloop.config.harmless import is_harmless
 from minigrid_agentloop.config.settings import Settings
-from minigrid_agentloop.storage.paths import change_paths, is_hook
+from minigrid_agentloop.storage.paths import change_paths, is_hook, is_library
 
 Run = dict[str, Any]  # a config.yaml, as `read_run` gives it
 Identity = dict[str, Any]  # by dotted key. A key whose value is null is left out
 
 # These describe the result, or are read below.
 _ABOUT_IT = """
-    format_version  recipe  began_as  digests*  made_by*  used*  rescheduled*  split_by_hash  player.name  player.kind
+    format_version  recipe  began_as  digests*  made_by*  used*  rescheduled*  split_by_hash  not_default
+    player.name  player.kind
 """
+OURS = "minigrid_agentloop."  # such a module comes with the release, and may have had another name
 _STEPS = "trainer.total_training_steps"
 _SEEDS = ("minigrid.seed", "data.seed", "actor_rollout_ref.rollout.seed")
 _WEIGHTS = ("player.run", "player.adapter", "player.model")
@@ -108,7 +110,7 @@ def counts(key: str, run: Run) -> bool:
 
 def essence(run: Run) -> Run:
     """What a later result keeps of the run that made its weights or its demonstrations: enough for `method_of`."""
-    whole = {key: run[key] for key in ("minigrid", "digests", "made_by", "used", "rescheduled") if key in run}
+    whole: Run = {key: run[key] for key in ("minigrid", "digests", "made_by", "used", "rescheduled") if key in run}
     rest = {key: value for key, value in run.items() if key not in whole}
     needed = (_STEPS, "trainer.default_local_dir")
     kept = {key: value for key, value in flatten(rest) if value is not None and (key in needed or counts(key, run))}
@@ -118,9 +120,8 @@ def essence(run: Run) -> Run:
 def _identity(run: Run) -> Identity:
     identity = {}
     for key, value in flatten(run):
-        if key.endswith("_lib"):  # our own modules come with the release
-            libraries = [value] if isinstance(value, str) else value or []
-            value = [name for name in libraries if not name.startswith("minigrid_agentloop.")]
+        if is_library(key):
+            value = list(filter(None, value if isinstance(value, list) else [value]))
         if value not in (None, {}, []) and counts(key, run):
             identity[key] = value
     return identity
@@ -131,7 +132,7 @@ def _with_contents(run: Run, makers: dict[str, Any] | None = None) -> Run:
     run = run | {"minigrid": Settings.parse(run["minigrid"]).model_dump(mode="json")}
 
     def content(key: str, path: str) -> Any:
-        if not counts(key, run):
+        if not counts(key, run) or (is_library(key) and path.startswith(OURS)):
             return None
         if makers and key in makers:
             return makers[key]["part"], method_of(makers[key]["run"])

@@ -12,14 +12,18 @@ from minigrid_agentloop.storage import digests
 
 _HOOKS = " ".join(f"minigrid.{key} minigrid.{key}.*" for key in Settings.keys_with(Role.CODE))
 _PATHS = f"""
-    *path  *[._]dir  *_file  *_files  player.model  player.adapter  player.run  player.tokenizer  minigrid.sft.demos
-    minigrid.demos.source  {_HOOKS}
+    *path  *[._]dir  *_file  *_files  *_lib  player.model  player.adapter  player.run  player.tokenizer
+    minigrid.sft.demos  minigrid.demos.source  {_HOOKS}
 """
 _NOT_PATHS = "digests.*  made_by.*  minigrid.*_args.*  minigrid.*_kwargs.*"
 
 
 def is_hook(key: str) -> bool:
     return matches(key, _HOOKS)
+
+
+def is_library(key: str) -> bool:
+    return key.partition("[")[0].endswith("_lib")
 
 
 def change_paths(tree: dict[str, Any], change: Callable[[str, str], Any], prefix: str = "") -> dict[str, Any]:

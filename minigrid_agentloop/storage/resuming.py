@@ -11,20 +11,15 @@ from omegaconf import OmegaConf
 
 from minigrid_agentloop.config.compose import Config
 from minigrid_agentloop.config.declaration import Role
-from minigrid_agentloop.config.dotted_keys import flatten, matches, nest
+from minigrid_agentloop.config.dotted_keys import flatten, matches
 from minigrid_agentloop.config.hooks import BUILT_IN
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import one_line
-from minigrid_agentloop.storage.identity import Run, counts, identity_of, method_of  # noqa: F401
+from minigrid_agentloop.storage.identity import Run, counts
 
 Values = dict[str, tuple[Any, Any]]  # the stored value and the present one, by dotted key
 
-_LENGTHS = {
-    "train": "trainer.total_training_steps  trainer.test_freq  trainer.save_freq",
-    "sft": "minigrid.sft.save_freq",
-    "eval": "minigrid.eval.episodes  minigrid.eval.samples",
-    "demos": "minigrid.demos.episodes",
-}
+_LENGTHS = "trainer.total_training_steps  trainer.test_freq  trainer.save_freq"
 # Any other text of verl's might name a module or a file.
 _SAFE_WORDS = """
     algorithm.*  *loss_mode  *loss_agg_mode  *loss_type  *.optim.*_type  *.optim.warmup_style  *_modules  *dtype
@@ -37,7 +32,7 @@ _NEVER_TAKEN = """
 """
 
 
-def settings_to_take(stored: Run, config: Config, settings: Settings) -> Values:
+def _settings_to_take(stored: Run, config: Config, settings: Settings) -> Values:
     """Those of our settings that the user has not set."""
     theirs = Settings.parse(stored["minigrid"])
     old = _by_full_key(theirs.values_without(Role.PRIVATE | Role.PATH))
@@ -68,7 +63,7 @@ def values_to_take(stored: Run, config: Config) -> Values:
     old = dict(flatten(stored))
     written = dict(flatten(OmegaConf.to_container(config.tree)))
     present = dict(flatten(config.resolved()))
-    values = settings_to_take(stored, config, config.settings)
+    values = _settings_to_take(stored, config, config.settings)
     for key, value in old.items():
         is_known = key in present or matches(key, "actor_rollout_ref.*.mixed_precision.*_dtype")
         is_safe = not _holds_text(value) or matches(key, _SAFE_WORDS)
@@ -89,12 +84,10 @@ def values_to_take(stored: Run, config: Config) -> Values:
     return {key: pair for key, pair in values.items() if key not in followers or as_stored.get(key) != pair[0]}
 
 
-def with_taken(settings: Settings, stored: Run, values: Values) -> Settings:
-    """An entry of a dictionary goes, if the stored run did without it."""
-    stored_keys = dict(flatten(stored)).keys()
-    kept = {key: value for key, value in flatten({"minigrid": settings.model_dump(mode="json")}) if key not in values}
-    taken = {key: old for key, (old, _) in values.items() if key in stored_keys}
-    return Settings.parse(nest(kept | taken, into={})["minigrid"])
+def changed_defaults(stored: Run, config: Config, settings: Settings) -> Values:
+    """All that `eval` and `demos` take. Without a setting that was once chosen, another evaluation may be meant."""
+    chosen = {f"minigrid.{key}" for key in [*stored.get("not_default", ()), *settings.departures()]}
+    return {key: pair for key, pair in _settings_to_take(stored, config, settings).items() if key not in chosen}
 
 
 def report_taken(values: Values, folder: object) -> str | None:
@@ -103,7 +96,7 @@ def report_taken(values: Values, folder: object) -> str | None:
 
 
 def _is_wanted(key: str, stored: Run) -> bool:
-    return counts(key, stored) or matches(key, _LENGTHS[stored["command"]])
+    return counts(key, stored) or (stored["command"] == "train" and matches(key, _LENGTHS))
 
 
 def _can_be_taken(key: str, value: Any, config: Config) -> bool:

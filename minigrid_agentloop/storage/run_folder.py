@@ -21,8 +21,8 @@ from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.files import read_jsonl, write_text
 from minigrid_agentloop.storage import digests
 from minigrid_agentloop.storage.earlier_releases import settings_in, with_digests
-from minigrid_agentloop.storage.identity import Run, counts, differences, essence, identity_of
-from minigrid_agentloop.storage.paths import is_hook, moved_to, paths_in
+from minigrid_agentloop.storage.identity import OURS, Run, counts, differences, essence, identity_of
+from minigrid_agentloop.storage.paths import is_hook, is_library, moved_to, paths_in
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -85,6 +85,8 @@ def describe_settings(command: str, settings: Settings, out_dir: Path, **more: A
     if settings.prompt.instructions_file:
         stored["prompt"] |= {"instructions": load_instructions(settings), "instructions_file": None}
     run = more | {"minigrid": stored, "format_version": FORMAT_VERSION, "command": command}
+    if command in ("eval", "demos"):
+        run["not_default"] = settings.departures()
 
     code = {f"minigrid.{key}": file for key, file in hook_files(settings).items()}
     if settings.env.levels_file:
@@ -92,17 +94,17 @@ def describe_settings(command: str, settings: Settings, out_dir: Path, **more: A
     found = {key: digests.of_code(file) for key, file in code.items()} | more.get("digests", {})
     for key, path in _inputs(run).items():
         if key not in found:
-            found[key] = digests.of_path(path)
+            found[key] = digests.of_module(path) if is_library(key) else digests.of_path(path)
     return run | {"digests": {key: digest for key, digest in found.items() if digest}, "made_by": _makers(run)}
 
 
 def _inputs(run: Run) -> dict[str, str]:
-    """The paths that count, less code and what the run makes for itself."""
+    """The paths that count, less hooks, our own modules, and what the run makes for itself."""
     own = Path(run["minigrid"]["out_dir"])
     inputs = {}
     for key, path in paths_in(run).items():
-        is_made_here = path == TINY or Path(path).is_relative_to(own / "rows")
-        if counts(key, run) and not is_hook(key) and not is_made_here:
+        is_ours = path == TINY or path.startswith(OURS) or Path(path).is_relative_to(own / "rows")
+        if counts(key, run) and not is_hook(key) and not is_ours:
             inputs[key] = path
     return inputs
 
@@ -242,7 +244,7 @@ def claim(out_dir: Path, run: Run) -> Iterator[None]:
 
 def note_download(out_dir: Path, run: Run) -> None:
     """A model on the hub has a digest only once it is here, and the hub may have another by now."""
-    names = {key: name for key, name in _inputs(run).items() if not Path(name).exists()}
+    names = {key: name for key, name in _inputs(run).items() if not is_library(key) and not Path(name).exists()}
     found = {key: digest for key, name in names.items() if (digest := digests.of_path(name))}
     if found:
         record(out_dir, run | {"digests": run["digests"] | found})
@@ -265,4 +267,6 @@ def record(out_dir: Path, run: Run) -> None:
             if key in stored:
                 run[key] = stored[key] | run.get(key, {})
         run["made_by"] = run["made_by"] | stored["made_by"]
+        if "not_default" in stored:
+            run["not_default"] = stored["not_default"]
     write_text(out_dir / CONFIG, yaml.safe_dump(run, sort_keys=False, allow_unicode=True))

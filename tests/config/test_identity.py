@@ -167,6 +167,19 @@ def test_what_changes_an_evaluation_is_a_rule_unless_it_is_the_players_or_the_wo
     assert not set(Settings.keys_with(Role.PLAYER)) & {key for key, _ in flatten(rules_of(other))}
 
 
+def test_a_module_for_verl_counts_by_its_code_and_ours_do_not(tmp_path, monkeypatch):
+    def identity(libraries):
+        model = {"model": {"external_lib": libraries}}
+        return identity_of(describe_settings("train", Settings(), tmp_path, actor_rollout_ref=model))
+
+    monkeypatch.chdir(tmp_path)
+    Path("own_loss.py").write_text("WEIGHT = 1")
+    first = identity("own_loss")
+    assert first == identity(["minigrid_agentloop.training.engine", "own_loss"])
+    Path("own_loss.py").write_text("WEIGHT = 20")
+    assert first != identity("own_loss") != identity("minigrid_agentloop.training.engine") == identity(None)
+
+
 def test_code_counts_by_what_it_and_its_imports_hold_wherever_it_lies(tmp_path, monkeypatch):
     def identity(folder, function="score"):
         monkeypatch.syspath_prepend(folder)

@@ -65,7 +65,7 @@ def test_a_wrong_address_does_not_spoil_its_folder_and_a_refused_temperature_is_
 
 
 @pytest.mark.slow
-def test_an_edited_reward_is_not_mixed_in_and_a_named_folder_keeps_its_settings(run_eval, capsys):
+def test_an_edited_reward_is_not_mixed_in(run_eval, capsys):
     own = [
         "minigrid.eval.policy=random",
         "+minigrid.reward.functions.own=own.py:score",
@@ -73,11 +73,10 @@ def test_an_edited_reward_is_not_mixed_in_and_a_named_folder_keeps_its_settings(
     ]
     Path("own.py").write_text("def score(episode):\n    return 1")
     assert run_eval(*SHORT, *own, "minigrid.out_dir=it") == 0
-    assert run_eval(*own, "minigrid.out_dir=it", "minigrid.eval.episodes=3") == 0
-    said = capsys.readouterr().out
-    assert "minigrid.episode.max_turns=2" in said and "1 of 3 episodes to play" in said
+    assert run_eval(*SHORT, *own, "minigrid.out_dir=it", "minigrid.eval.episodes=3") == 0
+    assert "1 of 3 episodes to play" in capsys.readouterr().out
     Path("own.py").write_text("def score(episode):\n    return 20")
-    assert run_eval(*own, "minigrid.out_dir=it", "minigrid.eval.episodes=4") == 2
+    assert run_eval(*SHORT, *own, "minigrid.out_dir=it", "minigrid.eval.episodes=4") == 2
     assert "minigrid.reward.functions.own was" in capsys.readouterr().err
 
 
@@ -121,13 +120,19 @@ def test_an_evaluation_keeps_its_runs_method_and_seed_when_that_run_is_gone(tmp_
 
 @pytest.mark.slow
 def test_a_stored_evaluation_resumes_where_it_lies_now_and_keeps_its_method(run_eval, capsys):
-    for name in ("sft", "demos", "eval-sft"):
+    for name in ("sft", "demos", "eval-sft", "eval-random"):
         shutil.copytree(RELEASE / name, name)
     method = method_of(read_run(Path("eval-sft")))
     assert run_eval("minigrid.eval.model=sft", "minigrid.out_dir=eval-sft") == 0
     assert ": 0 of 4 episodes to play" in capsys.readouterr().out
     resumed = read_run(Path("eval-sft"))
     assert "player.run" in resumed["digests"] and method_of(resumed) == method
+
+    again = ["minigrid.eval.policy=random", "minigrid.levels=GoToObjS4", "minigrid.out_dir=eval-random"]
+    for _ in range(2):  # a default that has changed is taken, and what was chosen is not
+        assert run_eval(*again, "minigrid.episode.max_turns=4", "minigrid.eval.episodes=4") == 0
+        assert "minigrid.prompt.level_rules=False" in capsys.readouterr().out
+    assert run_eval(*again) == 2
 
 
 @pytest.mark.slow

@@ -62,6 +62,7 @@ def l40s(tmp_path_factory, quick_start):
         f"{A}.rollout.max_num_batched_tokens=64",  # so that prompts are read in pieces
         f"{A}.rollout.max_num_seqs=64",
         "trainer.logger=[console,wandb]",
+        f"{A}.model.external_lib=drop_sync",
         launcher="grpo_l40s.sh",
         sizes=[],
         env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **site},
@@ -71,7 +72,7 @@ def l40s(tmp_path_factory, quick_start):
         run.listeners = listeners_of(run)
         run.expect_exit(0)
     run.first_output = run.output
-    with run.started("trainer.total_training_steps=6", f"{A}.model.external_lib=drop_sync"):
+    with run.started("trainer.total_training_steps=6"):
         run.expect_exit(1)
     return run
 
