@@ -3,6 +3,8 @@
 import hashlib
 from typing import Any, Protocol
 
+from minigrid.minigrid_env import MiniGridEnv
+
 from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.server.bot import adviser_for
 from minigrid_agentloop.server.frames import Frame, frame_of
@@ -44,7 +46,8 @@ class GridGame:
         kwargs: dict[str, Any] | None = None,
     ) -> None:
         self.level = start_level(level, seed, variant, kwargs)
-        self.env = env = self.level.unwrapped
+        env: MiniGridEnv = self.level.unwrapped
+        self.env = env
         self.max_steps = env.max_steps = max_steps or env.max_steps
         if isinstance(self.level, UserLevel):
             self.max_steps = self.level.cap(max_steps)

@@ -7,7 +7,7 @@ import runpy
 from contextlib import redirect_stdout
 from functools import cache, lru_cache
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -41,7 +41,7 @@ SUITES = {
     ],
     "balrog": [f"BALROG-{task}" for task in balrog.TASKS],
 }
-Level = MiniGridEnv | UserLevel
+Level: TypeAlias = MiniGridEnv | UserLevel
 _PREFIX = re.compile(r"^(BabyAI|MiniGrid)-")
 _VERSION = re.compile(r"-v\d+$")
 # Some seeds fill a room so that stock minigrid looks for the agent's place for ever.
@@ -128,7 +128,7 @@ def start_level(name: str, seed: int | None, variant: int = 0, kwargs: dict[str,
 @lru_cache(maxsize=256)
 def _layout(name: str, seed: int, variant: int) -> tuple[bytes, dict[str, Any]]:
     """The episodes of a group share a seed, so it is built once. Its spaces never change."""
-    env = _start(name, seed, variant, {})
+    env: MiniGridEnv = _start(name, seed, variant, {})
     spaces = {key: vars(env).pop(key) for key in ("action_space", "observation_space")}
     return pickle.dumps(env), spaces
 
@@ -157,6 +157,7 @@ def _check_kwargs(kwargs: dict[str, Any]) -> None:
 
 def _start(name: str, seed: int | None, variant: int, kwargs: dict[str, Any]) -> Level:
     spec = gymnasium.spec(level_ids()[name])
+    level: Any
     if is_stock(name):
         level = load_env_creator(str(spec.entry_point))(**spec.kwargs | kwargs)
         level.gen_obs = dict  # `view.look` stands in for it
@@ -179,6 +180,8 @@ def _start(name: str, seed: int | None, variant: int, kwargs: dict[str, Any]) ->
         with redirect_stdout(io.StringIO()):  # BabyAI prints each layout that it rejects
             level.reset(seed=layout_seed, options={"task": seed})
     except FileNotFoundError:
+        if not name.startswith("WFC"):
+            raise
         raise ConfigError(
             f"minigrid cannot build {name}: its wheel lacks the WFC patterns. Install it from its source tree."
         ) from None

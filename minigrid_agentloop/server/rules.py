@@ -61,7 +61,7 @@ _PUT_NEXT = (babyai.PutNextLocal, babyai.PutNext, babyai.MoveTwoAcross, put_next
 
 
 def rules_of(level: gymnasium.Env, with_skills: bool = False) -> LevelRules:
-    env = level.unwrapped
+    env: MiniGridEnv = level.unwrapped
     commands = level.commands if isinstance(level, UserLevel) else COMMANDS[: env.action_space.n]
     if level is env and isinstance(env, envs.MemoryEnv):  # its `pickup` is `toggle`, and it has nothing to toggle
         commands = _WALKING

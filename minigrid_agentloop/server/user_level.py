@@ -17,15 +17,15 @@ from minigrid_agentloop.errors import ConfigError, EpisodeError
 _LEAST_FOR_A_WIN = 0.1  # that minigrid pays
 
 
-class UserLevel(gymnasium.Wrapper):  # type: ignore[type-arg]
+class UserLevel(gymnasium.Wrapper):
     """It takes minigrid's action ids, and says in `goal_reached` whether the last step won."""
 
-    def __init__(self, env: gymnasium.Env, name: str) -> None:  # type: ignore[type-arg]
+    def __init__(self, env: gymnasium.Env, name: str) -> None:
         super().__init__(env)
-        bare = env.unwrapped
+        bare: Any = env.unwrapped
         if not isinstance(bare, MiniGridEnv):
             raise ConfigError(f"{name} is no MiniGridEnv. Another game needs an OpenEnv server of its own.")
-        bare.__class__ = _watched(type(bare))
+        bare.__class__ = _watched(bare.__class__)
         self._name = name
         self._bare = bare
         self._steps = bare.watched_steps = list[_Step]()
@@ -35,7 +35,7 @@ class UserLevel(gymnasium.Wrapper):  # type: ignore[type-arg]
         self.shows_whole_map = bool(self._layers_of(FullyObsWrapper | RGBImgObsWrapper | SymbolicObsWrapper))
         self.goal_reached = False
 
-    def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> Any:
         seen, info = self.env.reset(**arguments)
         self._steps.clear()
         self._rewards.clear()
