@@ -54,14 +54,14 @@ class Content:
 
 def identity_of(run: Run) -> Identity:
     """A stored result is gone on with only if this is the same. The seed counts, and the length does not."""
-    return _identity(_with_contents(run))
+    return _identity(run)
 
 
 def method_of(run: Run) -> Identity:
     """The same for results that differ only in their seed. Weights and demonstrations count by how they were made."""
     settings = Settings.parse(run["minigrid"])
     makers = run.get("made_by", {})
-    method = _identity(_with_contents(run, makers)) | _length(run, settings)
+    method = _identity(run, makers) | _length(run, settings)
     method |= {f"minigrid.{key}": value for key, value in run.get("used", {}).items()}
     if settings.eval.step == "best":
         method["player.step"] = "best"
@@ -117,9 +117,9 @@ def essence(run: Run) -> Run:
     return nest(kept, into=whole)
 
 
-def _identity(run: Run) -> Identity:
+def _identity(run: Run, makers: dict[str, Any] | None = None) -> Identity:
     identity = {}
-    for key, value in flatten(run):
+    for key, value in flatten(_with_contents(run, makers)):
         if is_library(key):
             value = list(filter(None, value if isinstance(value, list) else [value]))
         if value not in (None, {}, []) and counts(key, run):
