@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -36,17 +36,19 @@ async def prepare_tasks(
     settings: Settings,
     out_dir: Path,
     say: Callable[[str], None],
-    trained_on: Mapping[str, set[str]],
+    inherited: Mapping[str, set[str]],
+    trained_on: Collection[str],
 ) -> None:
     """Write the files of each level that are missing, damaged, or made from other settings or by another server.
 
-    `trained_on` is what the starting model has seen. Files from a release that split otherwise are kept.
+    New validation tasks avoid `trained_on`. Of those hashes, only the ones `inherited` with the starting model make a
+    file stale, since a branch's grow as it trains. Files from a release that split otherwise are kept.
     """
     rows = settings.rows
     missions = settings.missions
     for level in settings.all_levels:
         first = await first_start(server, level)
-        seen = trained_on.get(level, set())
+        seen = inherited.get(level, set())
         source = {"format_version": FORMAT_VERSION, "level": level, "first_layout": first.state}
         source |= rows.model_dump() | {"avoided": zlib.crc32(" ".join(sorted(seen)).encode())}
         if missions.held_out:
@@ -60,7 +62,7 @@ async def prepare_tasks(
             elif _about(path).get("source") != source:
                 pool = TaskPool(server, level, split, missions)
                 is_split = await pool.can_be_split()
-                avoid = [set().union(*trained_on.values())] if is_split and split == "val" else []
+                avoid = [trained_on] if is_split and split == "val" else []
                 _write(path, await pool.take(getattr(rows, split), is_split, avoid), source, is_split)
 
 

@@ -22,10 +22,6 @@ class HeldOut:
     is_split: bool
     seen: int | None  # the tasks whose layout was trained on, if that is known
 
-    @property
-    def layouts(self) -> int | None:
-        return len({start.layout for start in self.starts if start.layout}) or None
-
 
 async def held_out_tasks(
     server: EnvServer, settings: Settings, player: Player, level: str, by_hash: bool = True

@@ -18,7 +18,7 @@ from minigrid_agentloop.data.task_files import (
 )
 from minigrid_agentloop.errors import ConfigError, one_line
 from minigrid_agentloop.launcher.console import say
-from minigrid_agentloop.storage.trained import inherited_layouts
+from minigrid_agentloop.storage.trained import inherited_layouts, read_layouts
 
 
 def files_of(config: Config, split: str) -> list[Path]:
@@ -68,9 +68,12 @@ def _users_files(config: Config, split: str) -> list[Path]:
 async def provide_tasks(config: Config, url: str) -> tuple[dict[str, set[str]], list[str]]:
     """Return the hashes of what will be trained on, by level, and what has to be said beside the held-out scores."""
     inherited = inherited_layouts(config.get("actor_rollout_ref.model"))
+    trained_before = set().union(*inherited.values())
+    if config.get("trainer.resume_from_path"):  # a branch begins with its source's list
+        trained_before.update(*read_layouts(config.out_dir).values())
     missions = config.settings.missions
     async with EnvServer(url, config.settings.env) as server:
-        await prepare_tasks(server, config.settings, config.out_dir, say, inherited)
+        await prepare_tasks(server, config.settings, config.out_dir, say, inherited, trained_before)
         training = await starts_by_level(server, files_of(config, "train"), ask=bool(missions.held_out))
         held_out = await starts_by_level(server, files_of(config, "val"))
     for start in chain(*training.values()):
@@ -81,7 +84,7 @@ async def provide_tasks(config: Config, url: str) -> tuple[dict[str, set[str]], 
                 "Make the file with `prepare` and this minigrid.missions.held_out."
             )
     trained_on = {level: hashes_of(starts) for level, starts in training.items()}
-    trained_hashes = set().union(*trained_on.values(), *inherited.values())
+    trained_hashes = trained_before.union(*trained_on.values())
     trained_seeds = {(start.task.level, start.task.seed) for start in chain(*training.values())}  # need no hashes
     caveats = []
     for level, starts in held_out.items():

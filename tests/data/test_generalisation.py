@@ -103,7 +103,7 @@ def test_level_kwargs_and_a_levels_file_change_the_game_and_the_identity(tmp_pat
     assert "level_kwargs.room_size was 4" in capsys.readouterr().err
     (tmp_path / "levels.py").write_text((tmp_path / "levels.py").read_text().replace("20", "21"))
     evaluate(tmp_path / "eval", *shared, "+minigrid.env.level_kwargs.room_size=4", status=2)
-    assert "levels_code was" in capsys.readouterr().err
+    assert "minigrid.env.levels_file was" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from minigrid_agentloop.episode.types import FIRST_SEED
 from minigrid_agentloop.evaluation.held_out import held_out_tasks
 from minigrid_agentloop.evaluation.setup import Player
 from minigrid_agentloop.server.levels import start_level
-from minigrid_agentloop.storage.trained import LAYOUTS
+from minigrid_agentloop.storage.trained import LAYOUTS, write_layouts
 from tests.data.test_task_files import prepare, seeds
 from tests.support.playing import make_settings
 from tests.support.servers import ROOT, other_server
@@ -121,7 +121,16 @@ async def test_old_weights_are_tested_on_what_they_neither_trained_nor_validated
     assert test.seen == 0 and not {start.layout for start in test.starts} & {*trained, *validated}
 
 
-async def test_a_stored_run_keeps_its_tasks(server, server_url, tmp_path):
+@pytest.mark.slow
+async def test_a_branch_is_not_validated_on_its_sources_layouts_and_keeps_its_tasks(server_url, tmp_path):
+    usual = first_seeds("GoToLocal", "val", 4)
+    for seen in usual[:2]:  # the list grows once the branch has trained
+        write_layouts(tmp_path, {"GoToLocal": {f"layout:{layout_of('GoToLocal', seen)}"}})
+        said = await prepare(server_url, tmp_path, "GoToLocal", 2, 3, ("trainer.resume_from_path", "/source"))
+        assert seeds(tmp_path, "GoToLocal", "val") == usual[1:] and len(said) == usual.index(seen)
+
+
+async def test_a_stored_run_keeps_its_tasks(server, tmp_path):
     run = shutil.copytree(STORED / "release-0.2/train", tmp_path / "run")
     own = [start.task for start in read_starts(task_file(run, "UnlockLocal", "val"))]
     assert [task.seed for task in own] != first_seeds("UnlockLocal", "val", len(own))

@@ -116,7 +116,7 @@ def test_the_fine_tuning_resumes_and_ends_with_the_releases_weights(quick_childr
 @pytest.mark.slow
 def test_demonstrations_and_an_evaluation_are_extended(server_url, capsys):
     at = f"minigrid.env.url={server_url}"
-    assert command("demos", at, *DEMOS, "minigrid.demos.episodes=26", "minigrid.out_dir=demos") == 0
+    assert command("demos", at, *DEMOS, "minigrid.demos.episodes=32", "minigrid.out_dir=demos") == 0
     again = ["minigrid.eval.policy=random", "minigrid.levels=GoToObjS4", "minigrid.episode.max_turns=4"]
     _, episodes = evaluate(Path("eval-random"), at, *again, "minigrid.eval.episodes=5")
     said = capsys.readouterr().out
