@@ -16,11 +16,12 @@ def figures_of(scores: Collection[Score], attempts: int) -> Figures:
     figures = measure(scores, attempts)
     plays = Counter(score.task for score in scores)
     wins = Counter(score.task for score in scores if score.success)
+    layouts = {score.layout for score in scores}  # older logs and other servers have none
     samples = min(plays.values())
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return figures | {
         "tasks": len(plays),
-        "layouts": len({score.layout for score in scores if score.layout}) or None,
+        "layouts": None if None in layouts else len(layouts),
         "ci95": list(wilson_interval(figures["success_rate"], len(plays))),
         "pass_at_k": {str(k): fmean(pass_at_k(plays[task], wins[task], k) for task in plays) for k in ks},
     }
@@ -97,7 +98,7 @@ def format_table(summary: dict[str, Any]) -> str:
     if any(cut_off_note(figures["cut_off"]) for figures in summary["levels"].values()):
         lines.append("Replies ran out of tokens. Raise minigrid.prompt.max_reply_tokens.")
     if any(figures.get("is_split") is False for figures in summary["levels"].values()):
-        lines.append("Where a level has too few known layouts to be split, only the held-out seeds are new.")
+        lines.append("A level with too few known layouts is not split, so its splits may share layouts.")
     for key in summary.get("used", {}):
         lines.append(f"The endpoint refused minigrid.{key}, so these episodes were played without it.")
     return "\n".join(lines)

@@ -21,10 +21,12 @@ from minigrid_agentloop.evaluation.report.arms import group_into_arms
 from minigrid_agentloop.evaluation.report.leaderboard import leaderboard
 from minigrid_agentloop.evaluation.report.sources import read_sources
 from minigrid_agentloop.evaluation.report.table import as_csv, make_table
+from minigrid_agentloop.evaluation.summary import caveats, figures_of
 from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.launcher.console import Progress
 from minigrid_agentloop.policies.random import RandomPolicy
 from minigrid_agentloop.rl.metrics import level_metrics
+from minigrid_agentloop.rl.scores import Score
 from minigrid_agentloop.storage.run_log import RunLog
 from tests.support.commands import command, evaluate
 from tests.support.playing import make_settings
@@ -183,6 +185,11 @@ def test_a_score_that_shows_no_generalisation_is_labelled_everywhere(tmp_path, r
     ((_, _, cells),) = table_of(tmp_path).rows
     labels = {level: cell.caveats for level, cell in cells.items()}
     assert labels == {"Empty-5x5": ["level not split"], "MemoryS13Random": [few], "GoToLocal": []}
+
+
+def test_layouts_are_not_counted_where_some_are_unknown():
+    scores = [Score.of(Episode(Task("A", seed), layout=None if seed else "a")) for seed in range(5)]
+    assert caveats(figures_of(scores, attempts=1)) == []
 
 
 @pytest.mark.slow
