@@ -46,8 +46,8 @@ class Score:
             attempts_won=tuple(episode.success_at(number) for number in range(1, len(episode.attempts) + 1)),
             turns=len(episode.turns),
             steps=episode.steps,
-            invalid_share=_mean(not turn.readable for turn in turns),
-            cut_off_share=_mean(turn.reply.cut_off for turn in turns),
+            invalid_share=mean_of_known(not turn.readable for turn in turns),
+            cut_off_share=mean_of_known(turn.reply.cut_off for turn in turns),
             bot_steps=counts.get("bot_steps"),
             prompt_tokens=counts.get("prompt_tokens"),
             reply_tokens=counts.get("reply_tokens"),
@@ -72,14 +72,14 @@ def measure(scores: Collection[Score], attempts: int) -> Figures:
         "errors": len(scores) - len(finished),
         "success_rate": len(won) / len(scores),
         "success_by_attempt": [fmean(each.attempts_won[:k][-1] for each in scores) for k in range(1, attempts + 1)],
-        "reward": _mean(score.reward for score in finished),
-        "turns": _mean(score.turns for score in finished),
-        "steps": _mean(score.steps for score in won),
-        "bot_steps": _mean(score.bot_steps for score in won),
-        "unreadable": _mean(score.invalid_share for score in finished),
-        "cut_off": _mean(score.cut_off_share for score in finished),
-        "prompt_tokens": _mean(score.prompt_tokens for score in finished),
-        "reply_tokens": _mean(score.reply_tokens for score in finished),
+        "reward": mean_of_known(score.reward for score in finished),
+        "turns": mean_of_known(score.turns for score in finished),
+        "steps": mean_of_known(score.steps for score in won),
+        "bot_steps": mean_of_known(score.bot_steps for score in won),
+        "unreadable": mean_of_known(score.invalid_share for score in finished),
+        "cut_off": mean_of_known(score.cut_off_share for score in finished),
+        "prompt_tokens": mean_of_known(score.prompt_tokens for score in finished),
+        "reply_tokens": mean_of_known(score.reply_tokens for score in finished),
         "stop_reasons": dict(Counter(score.stop_reason.value for score in scores)),
     }
 
@@ -93,6 +93,6 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {plural or noun + 's'}"
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None

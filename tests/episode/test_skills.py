@@ -123,4 +123,4 @@ def test_demonstrations_evaluation_and_a_report_that_keeps_the_two_kinds_apart(s
 
     assert command("report", tmp_path / "moves", tmp_path / "skills", "--output", tmp_path / "report.html") == 0
     page = (tmp_path / "report.html").read_text()
-    assert "<h3>PutNextLocal, with skills</h3>" in page and page.count("the reference") == 2
+    assert "<h3>PutNextLocal, with skills</h3>" in page and page.count(">the baseline<") == 2

@@ -120,13 +120,15 @@ def test_summary_table_and_page_agree_over_stops_resumes_samples_and_attempts(
         assert (summary["episodes"], summary["errors"]) == (len(asked), failed) and len(asked) == tasks * samples
         assert (summary["success_rate"], summary["pass_at_k"][str(samples)]) == pytest.approx((rate, solved))
         assert re.search(rf"{len(asked)} +{failed} +{rate:.1%} +{low:.1%} to {high:.1%}", console)
-        in_csv = [float(lines[name][column]) for column in ("success", "low", "high", "errors", "cut_off")]
+        in_csv = [
+            json.loads(lines[name][column] or "null") for column in ("success", "low", "high", "errors", "cut_off")
+        ]
         assert in_csv == pytest.approx([rate, low, high, failed, summary["cut_off"]], abs=1e-6)
         in_table, on_board = rows_on(page, "table")[name], rows_on(page, "leaderboard")[name]
         assert f"{100 * rate:.1f} ({100 * low:.1f} to {100 * high:.1f})" in in_table
         assert f"{len(asked)} {failed} {rate:.1%}" in on_board and f"{low:.1%} to {high:.1%}" in on_board
         for shown in (console, in_table, on_board):
-            assert f"{summary['cut_off']:.0%} of replies cut off" in shown
+            assert (f"{summary['cut_off'] or 0:.0%} of replies cut off" in shown) == (failed < len(asked))
             assert (f"pass@{samples} {100 * solved:.1f}" in shown) == (samples > 1)
     assert leftovers and errors and stops
 

@@ -13,7 +13,7 @@ from minigrid_agentloop.evaluation.report.arms import Arm
 from minigrid_agentloop.evaluation.report.sources import Source
 from minigrid_agentloop.evaluation.statistics import interval_over_seeds
 from minigrid_agentloop.evaluation.summary import caveats
-from minigrid_agentloop.rl.scores import Figures, counted
+from minigrid_agentloop.rl.scores import Figures, counted, mean_of_known
 
 _LATEX = {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
@@ -53,8 +53,8 @@ class Cell:
         return sum(self.each("errors"))
 
     @property
-    def cut_off(self) -> float:
-        return fmean(share or 0 for share in self.each("cut_off"))
+    def cut_off(self) -> float | None:
+        return mean_of_known(self.each("cut_off"))
 
     @property
     def caveats(self) -> list[str]:
@@ -126,7 +126,7 @@ def as_csv(table: Table) -> str:
             line: dict[str, Any] = {"success": cell.mean, "low": low, "high": high, "cut_off": cell.cut_off}
             if cell.best_of_samples:
                 line["k"], line["pass_at_k"] = cell.best_of_samples
-            line = {column: round(number, 6) for column, number in line.items()}
+            line = {column: round(number, 6) for column, number in line.items() if number is not None}
             line |= {"policy": _no_formula(name), "level": _no_formula(title), "seeds": seeds, "errors": cell.errors}
             line["caveats"] = ", ".join(cell.caveats)
             if cell.finals[0].was_trained:
