@@ -40,12 +40,16 @@ class TidyWorker:
         )
 
     def unplaced_adapter_layers(self) -> list[str]:
-        """Those with an update for which the model has no layer. vLLM passes over them in silence."""
+        """Those whose update vLLM passes over in silence: it has no such layer, or calls it by a way round the LoRA."""
         loras = self.model_runner.lora_manager._adapter_manager  # type: ignore[attr-defined]
+        everywhere = loras.model.named_modules(remove_duplicate=False)
+        bare = {module for name, module in everywhere if not name.endswith(".base_layer")}
+        placed = {name for name, layer in loras.modules.items() if layer.base_layer not in bare}
         unplaced = []
         for adapter in loras.list_adapters().values():
             for name, layer in adapter.loras.items():
-                if name not in loras.modules and layer.lora_b.any():
+                halves = layer.lora_b if layer.is_packed else [layer.lora_b]
+                if name not in placed and any(half is not None and half.any() for half in halves):
                     unplaced.append(name)
         return unplaced
 

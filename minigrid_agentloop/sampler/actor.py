@@ -38,6 +38,7 @@ class Sampler:
         self._seed = sampling.seed
         self._times_asked: Counter[str] = Counter()
         self._version: int | None = None
+        self._base: dict[str, torch.Tensor] = {}  # the weights that an adapter is merged into
 
     async def load(self, weights: dict[str, torch.Tensor], lora: dict[str, Any] | None, version: int | None) -> None:
         async with self._decoder.lock:

@@ -1,6 +1,7 @@
 """Putting a LoRA adapter on a model so that all of it counts, and merging it so that nothing else changes."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,13 +18,15 @@ _LINEAR = (torch.nn.Linear, Conv1D)
 
 
 def linear_layers(model: Any) -> list[str]:
-    """All but the head. peft's `all-linear` would add stacked experts, in a form that vLLM does not read."""
+    """All but the head. vLLM would ignore LoRA on a shared expert's gate, and on the stacked experts that peft adds."""
     head = model.get_output_embeddings()
-    return [name for name, module in model.named_modules() if isinstance(module, _LINEAR) and module is not head]
+    names = [name for name, module in model.named_modules() if isinstance(module, _LINEAR) and module is not head]
+    return [name for name in names if not name.endswith(".shared_expert_gate")]
 
 
 def load_adapter(model: Any, path: str) -> Any:
-    with _explaining_misfit(path):
+    with _explaining_misfit(path), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*a tied layer is part of the adapter")  # `merge` sees to that
         return PeftModel.from_pretrained(model, path, strict_adapter_check="error")
 
 

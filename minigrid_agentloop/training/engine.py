@@ -38,6 +38,8 @@ from minigrid_agentloop.training.signals import COMPUTED_TOKENS, ROW, SCORES, SH
 # verl prefers an engine for a vendor to its own, which is for any.
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cuda", vendor="nvidia")
 class Engine(FSDPEngineWithLMHead):
+    model_config: Any
+
     def initialize(self) -> None:
         super().initialize()
         self.checkpoint_manager = CheckpointManager(

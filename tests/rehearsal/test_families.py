@@ -1,6 +1,11 @@
 """GRPO through real vLLM, and then `export` and `eval`, for the families of models that differ from a plain decoder."""
 
+import os
+import re
+
 import pytest
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from tests.support.commands import command
 from tests.support.families import logits, save_family, with_random_adapter
@@ -16,7 +21,9 @@ TWO_STEPS = ["trainer.total_training_steps=2", f"{A}.actor.optim.lr=1e-2", f"{A}
 CASES = {
     "hybrid": ("hybrid", []),
     "experts": ("experts", []),
-    "trained experts": ("hybrid with experts", [f"{A}.model.lora_rank=0"]),
+    "shared experts": ("hybrid with experts", []),
+    "all weights": ("hybrid with experts", [f"{A}.model.lora_rank=0"]),
+    "merged": ("experts", [f"{A}.model.target_modules=[gate_proj,up_proj,down_proj]", f"{A}.model.lora.merge=true"]),
     "tied": ("tied", [f"{A}.model.target_modules=[q_proj,lm_head]"]),
 }
 
@@ -37,13 +44,50 @@ def test_vllm_keeps_up_with_the_trainer_and_the_export_plays_alike(case, tmp_pat
     run.assert_eval_repeats_validation(2, tmp_path / "eval")
 
 
-def test_eval_with_vllm_refuses_an_adapter_that_vllm_would_pass_over(tmp_path, quick_start):
-    from transformers import AutoModelForCausalLM
+def test_a_model_shaped_like_qwen3_5_4b_is_shrunk_and_rehearsed_in_16_bits(tmp_path, templates, quick_start):
+    """With its processor and its real template. Only the size of its weights is looked at."""
+    folder = tmp_path / "published"
+    small = save_family("hybrid", folder).config
+    tokenizer = AutoTokenizer.from_pretrained(folder, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = (templates / "qwen3_5_think.jinja").read_text()
+    pictures = transformers.Qwen2VLImageProcessor(patch_size=16)
+    videos = transformers.Qwen3VLVideoProcessor()
+    processor = transformers.Qwen3VLProcessor(pictures, tokenizer, videos, chat_template=tokenizer.chat_template)
+    processor.save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    text = {"hidden_size": 2560, "vocab_size": len(tokenizer), "rope_parameters": rope, "tie_word_embeddings": True}
+    ids = {name: value for name, value in vars(small).items() if name.endswith("_token_id")}
+    transformers.Qwen3_5Config(text_config=text, tie_word_embeddings=True, dtype="bfloat16", **ids).save_pretrained(
+        folder
+    )
+    os.truncate(folder / "model.safetensors", 2**31)
 
-    save_family("hybrid", tmp_path / "base")
-    text_only = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-    with_random_adapter(text_only, ["q_proj"]).save_pretrained(tmp_path / "adapter")
+    overrides = ["--rehearse", f"{A}.model.path={folder}", *SHORT, "trainer.total_training_steps=2"]
+    run = Run(tmp_path, quick_start, *overrides, launcher="grpo_l40s.sh", sizes=[])
+    run.finish()
+    assert run.steps == [0, 1, 2] and all(line[GAP] < 0.02 for line in run.metrics[1:])
+    assert "they are padded" in (run.out_dir / "train.log").read_text()
+    assert command("export", f"minigrid.export.run={run.out_dir}", f"minigrid.out_dir={tmp_path / 'exported'}") == 0
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "exported").chat_template == tokenizer.chat_template
+    with vllm_eval(
+        tmp_path / "exported", quick_start, f"minigrid.eval.model={run.out_dir}", "minigrid.eval.episodes=2"
+    ) as played:
+        played.expect_exit(0)
+
+
+@pytest.mark.parametrize(
+    ("family", "loader", "target"),
+    [
+        ("hybrid", AutoModelForCausalLM, "q_proj"),  # whose names lack `language_model`
+        ("hybrid with experts", AutoModelForImageTextToText, "shared_expert_gate"),
+    ],
+)
+def test_eval_with_vllm_refuses_an_adapter_that_vllm_would_pass_over(family, loader, target, tmp_path, quick_start):
+    save_family(family, tmp_path / "base")
+    with_random_adapter(loader.from_pretrained(tmp_path / "base"), [target]).save_pretrained(tmp_path / "adapter")
     player = [f"minigrid.eval.model={tmp_path / 'base'}", f"minigrid.eval.adapter={tmp_path / 'adapter'}"]
     with vllm_eval(tmp_path, quick_start, *player, *SHORT, "minigrid.eval.episodes=1") as run:
         run.expect_exit(2)
-    assert "it has no place for model.layers.1" in run.output and "Traceback" not in run.output
+    assert re.search(f"it has no place for .*{target}", run.output) and "Traceback" not in run.output

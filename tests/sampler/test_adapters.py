@@ -139,7 +139,7 @@ def test_all_linear_layers_are_those_that_vllm_can_adapt(tmp_path):
     model = save_family("shared experts", tmp_path)
     names = get_peft_model_state_dict(with_random_adapter(model, linear_layers(model)))
     assert any("shared_expert.up_proj" in name for name in names)
-    assert not any(part in name for name in names for part in (".experts.", ".gate.", "lm_head"))
+    assert not any(part in name for name in names for part in (".experts.", ".gate.", "expert_gate", "lm_head"))
 
 
 async def test_the_sampler_takes_whole_experts_as_verl_sends_them(tmp_path):
