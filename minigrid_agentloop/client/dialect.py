@@ -16,6 +16,7 @@ from minigrid_agentloop.errors import ConfigError, EpisodeError, one_line, sugge
 VARIANT = "variant"  # both the reset argument for another layout and the observation field that confirms it
 LEGAL_ACTIONS = "legal_actions"
 IMAGE = "image"
+EVENTS = "events"
 MAX_REWARD = 1e6
 _USUAL_NAMES = {
     "action": ("command", "message", "action", "text"),
@@ -32,6 +33,11 @@ class _Answer(BaseModel):
 
 _THINGS = TypeAdapter(list[tuple[int, int, str]])
 _RULES = TypeAdapter(LevelRules)
+
+
+class _Events(BaseModel):
+    discoveries: int
+    fulfilled: list[str]
 
 
 class _Skills(BaseModel):
@@ -78,6 +84,8 @@ class Dialect:
         request: dict[str, Any] = dict.fromkeys(settings.level_args, level)
         if settings.seed_arg:
             request[settings.seed_arg] = task.seed
+        if task.mission:
+            request["mission"] = task.mission
         if variant:
             request[VARIANT] = variant
         if settings.max_steps:
@@ -126,6 +134,7 @@ class Dialect:
             picture=self._picture_of(answer),
             info=_info_of(fields),
             things=_things_of(fields),
+            events=_events_of(fields),
             level_rules=_rules_of(fields),
             goal_reached=goal_reached if isinstance(goal_reached, bool) else None,
         )
@@ -183,6 +192,13 @@ def _info_of(fields: dict[str, Any]) -> dict[str, Any]:
         return vars(Info.model_validate(fields.get("info")))
     except ValidationError:
         return {}  # another game may mean anything by that name
+
+
+def _events_of(fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return vars(_Events.model_validate(fields[EVENTS])) if fields.get(EVENTS) else {}
+    except ValidationError:
+        return {}
 
 
 def _things_of(fields: dict[str, Any]) -> dict[tuple[int, int], str]:

@@ -25,7 +25,8 @@ def refuse_conflicts(settings: "Settings") -> None:
         _require(prompt.max_actions == 1, who, "prompt.max_actions=1, since it chooses one action")
         _require(not prompt.action_pattern, who, "prompt.action_pattern=null, since a pattern lists no actions")
         _require(not prompt.parser, who, "prompt.parser=null, since a parser lists no replies")
-        _require(settings.eval.policy != "openai", who, "eval.policy=hf or vllm, since an endpoint takes no token ids")
+        plays = settings.eval.policy == "openai" and "teacher" not in settings.imitation.active
+        _require(not plays, who, "eval.policy=hf or vllm, since an endpoint takes no token ids")
     if prompt.format == "tool":
         who = "prompt.format=tool needs"
         _require(prompt.max_actions == 1, who, "prompt.max_actions=1, since each call gets an observation of its own")
@@ -39,6 +40,21 @@ def refuse_conflicts(settings: "Settings") -> None:
         _require(
             not settings.attempts.new_layout, who, "attempts.new_layout=false, since a new layout has a new mission"
         )
+    for method in settings.imitation.active.keys() - settings.imitation.functions.keys():
+        _refuse_false_lessons(method, settings)
+
+
+def _refuse_false_lessons(method: str, settings: "Settings") -> None:
+    who = f"imitation.weights.{method} needs"
+    _require(settings.attempts.count == 1, who, "attempts.count=1, since it plays one attempt again")
+    _require(settings.memory.mode == "none", who, "memory.mode=none, since it plays without a notebook")
+    if method != "teacher":
+        why = "since a thought is not true of another history"
+        _require(settings.prompt.format != "thought", who, f"prompt.format=action or tool, {why}")
+        _require(not settings.prompt.thinking, who, f"prompt.thinking=false, {why}")
+    if method == "shortcut":
+        has_memory = any("memorys" in level.casefold() for level in settings.levels)
+        _require(not has_memory, who, "levels without Memory, where the shortest way skips the cue and is a guess")
 
 
 def _require(is_met: bool, who: str, need: str) -> None:

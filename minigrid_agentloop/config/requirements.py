@@ -207,7 +207,7 @@ def _estimator(tree: Any, settings: Settings) -> Iterator[str]:
 
 def _methods(tree: Any, settings: Settings) -> Iterator[str]:
     credit = settings.credit
-    if has_critic(tree) and (credit.function or settings.imitation.functions):
+    if has_critic(tree) and (credit.function or settings.imitation.active):
         yield "Under gae the critic gives all credit. Choose grpo for minigrid.credit.function and minigrid.imitation."
     elif credit.function:
         takes = Hook("credit.function", credit.function, settings=None, estimator=None).takes
@@ -215,7 +215,7 @@ def _methods(tree: Any, settings: Settings) -> Iterator[str]:
             yield "minigrid.credit.function takes GiGPO's place. Set minigrid.credit.step_weight=0."
         if tree.algorithm.adv_estimator != "grpo" and "estimator" not in takes:
             yield "minigrid.credit.function takes the estimator's place. Leave algorithm.adv_estimator at grpo."
-    if settings.imitation.functions and OmegaConf.select(tree, "algorithm.rollout_correction.bypass_mode"):
+    if settings.imitation.active and OmegaConf.select(tree, "algorithm.rollout_correction.bypass_mode"):
         yield "What is imitated has no sampler's log-probs. Set algorithm.rollout_correction.bypass_mode=false."
     if settings.max_refills and not has_critic(tree) and (credit.function or not compares_within_groups(tree)):
         method = "minigrid.credit.function" if credit.function else tree.algorithm.adv_estimator

@@ -26,6 +26,7 @@ from minigrid_agentloop.errors import ConfigError
 
 MAX_TASKS = 1_000_000
 MAX_ACTIONS = 64
+IMITATION_METHODS = ("shortcut", "frontier", "hindsight", "teacher")
 Share = Annotated[float, Field(ge=0, le=1)]
 TaskCount = Annotated[int, Field(ge=1, le=MAX_TASKS)]
 Names = Annotated[list[str], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)]
@@ -215,15 +216,25 @@ class ImitationSettings(Section):
 
     functions: Annotated[dict[str, str], Role.CODE] = {}
     """Each a name and `FILE:NAME`: from a step's groups to a list of episodes."""
-    weights: dict[str, Annotated[float, Field(ge=0)]] = {}
-    """For each function, the weight in the loss of the mean cross-entropy of its episodes' replies."""
+    weights: dict[str, Annotated[float, Field(ge=0)]] = dict.fromkeys(IMITATION_METHODS, 0.0)
+    """For each method or function, the weight in the loss of the mean cross-entropy of its episodes' replies."""
+    replay_steps: PositiveInt = 10
+    """An episode is imitated in this many steps, from the one that found it on."""
+    max_turns: Annotated[int, Field(ge=1, le=100_000)] = 500
+    """A function's episodes are kept and imitated, the newest first, until they have this many turns."""
+
+    @property
+    def active(self) -> dict[str, str]:
+        """`FILE:NAME` of each function that has a weight above 0, by its name."""
+        built_in = {name: f"minigrid_agentloop.rl.{name}:{name}" for name in IMITATION_METHODS}
+        return {name: path for name, path in (built_in | self.functions).items() if self.weights.get(name)}
 
     @model_validator(mode="after")
     def _each_function_has_a_weight(self) -> Self:
         without_weight = sorted(self.functions.keys() - self.weights.keys())
         if without_weight:
             raise ValueError(f"a function has no weight. Add +minigrid.imitation.weights.{without_weight[0]}=1.0.")
-        without_function = sorted(self.weights.keys() - self.functions.keys())
+        without_function = sorted(self.weights.keys() - self.functions.keys() - {*IMITATION_METHODS})
         if without_function:
             raise ValueError(f"a weight weighs nothing. Add +minigrid.imitation.functions.{without_function[0]}=...")
         return self

@@ -215,7 +215,9 @@ async def _make_moves(commands: list[str], seen: Observation, env: Environment) 
         before = _state_of(seen)
         seen = await env.step(command)
         unchanged = _state_of(seen) == before
-        moves.append(Move(command, seen.reward, wasted=unchanged and not _is_success(seen, 0), steps=seen.steps))
+        moves.append(
+            Move(command, seen.reward, wasted=unchanged and not _is_success(seen, 0), steps=seen.steps, **seen.events)
+        )
         if seen.done:
             break
     return tuple(moves), seen

@@ -18,6 +18,7 @@ class Task:
     level: str
     seed: int
     split: str = "val"
+    mission: str | None = field(default=None, repr=False)  # in place of the level's own, as in hindsight
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,7 @@ class Observation:
     picture: bytes | None = None  # a PNG
     info: Mapping[str, Any] = field(default_factory=dict)
     things: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    events: Mapping[str, Any] = field(default_factory=dict)  # of the last command, as `Move` has them
     level_rules: LevelRules = USUAL_RULES  # in the answer to a reset
     goal_reached: bool | None = None
 
@@ -130,12 +132,18 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """One command to the environment. It is wasted when it changed nothing."""
+    """One command to the environment. It is wasted when it changed nothing.
+
+    Where a run imitates, the bundled server also tells a training move's `discoveries`, which are the cells seen and
+    the things picked up for the first time, and the BabyAI missions of one clause that it `fulfilled`.
+    """
 
     command: str
     reward: float
     wasted: bool
     steps: int = 1  # a skill takes any number
+    discoveries: int = field(default=0, compare=False)
+    fulfilled: Sequence[str] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from minigrid_agentloop.episode.play import Rules
 from minigrid_agentloop.episode.prompts import unfilled_placeholders
 from minigrid_agentloop.episode.types import Policy
 from minigrid_agentloop.errors import ConfigError, one_line
-from minigrid_agentloop.evaluation.setup import Player, run_of
+from minigrid_agentloop.evaluation.setup import Player, choose_player, run_of
 from minigrid_agentloop.files import is_installed, require
 from minigrid_agentloop.models.devices import query_gpus
 from minigrid_agentloop.packages import import_model_libraries
@@ -102,6 +102,16 @@ async def open_policy(
     else:
         async with _open_model(player, settings, say) as opened:
             yield opened
+
+
+def open_teacher(settings: Settings) -> AbstractAsyncContextManager[tuple[Policy, Rules]]:
+    """For the imitation method `teacher`: whoever `minigrid.eval` names, or else the bot."""
+    options = settings.eval
+    if options.policy == "openai":
+        settings = settings.with_values({"prompt.constrained": False})
+    if options.policy == "auto":
+        settings = settings.with_values({"eval.policy": "hf" if options.model or options.adapter else "bot"})
+    return open_policy(choose_player(settings, None), settings, print)
 
 
 def _api_key(settings: Settings) -> str | None:

@@ -22,9 +22,8 @@ Draw = Callable[[list[int], list[int]], Awaitable[Drawn]]  # from the ids so far
 
 
 async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Reply:
-    codec = prompt_format.require_codec()
     budget = prompt_format.settings.reply_budget
-    actions = {tuple(codec.reply_ids(Reply(prompt_format.write_reply([action])))): action for action in prompt.choices}
+    actions = _actions_by_ids(prompt, prompt_format)
     longest = max(actions, key=len)
     if len(longest) > budget:
         raise RunError(f"`{actions[longest]}` takes {len(longest)} tokens. Raise minigrid.prompt.max_reply_tokens.")
@@ -43,17 +42,38 @@ async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Rep
     return replace(reply, allowed_ids=allowed, probabilities=probabilities)
 
 
+def as_chosen(reply: Reply, prompt: Prompt, prompt_format: PromptFormat) -> list[list[int]] | None:
+    """For each token of a written reply, those among which it would have been drawn. None if it is no choice."""
+    actions = _actions_by_ids(prompt, prompt_format)
+    ids = tuple(prompt_format.require_codec().reply_ids(reply))
+    if ids not in actions:
+        return None
+    branches = _branches(actions)
+    return [branches[ids[:place]] for place in range(len(ids))]
+
+
+def _actions_by_ids(prompt: Prompt, prompt_format: PromptFormat) -> dict[Ids, str]:
+    codec = prompt_format.require_codec()
+    return {tuple(codec.reply_ids(Reply(prompt_format.write_reply([action])))): action for action in prompt.choices}
+
+
+def _branches(actions: dict[Ids, str]) -> dict[Ids, list[int]]:
+    """The tokens that may follow each beginning."""
+    branches: dict[Ids, list[int]] = defaultdict(list)
+    for ids in actions:
+        for place, token in enumerate(ids):
+            if token not in branches[ids[:place]]:
+                branches[ids[:place]].append(token)
+    return branches
+
+
 class _Tree:
     def __init__(self, prompt_ids: list[int], actions: dict[Ids, str], draw: Draw) -> None:
         self._prompt_ids = prompt_ids
         self._actions = actions
         self._draw = draw
         self._drawn: dict[Ids, Drawn] = {}
-        self.branches: dict[Ids, list[int]] = defaultdict(list)
-        for ids in actions:
-            for place, token in enumerate(ids):
-                if token not in self.branches[ids[:place]]:
-                    self.branches[ids[:place]].append(token)
+        self.branches = _branches(actions)
 
     async def step(self, ids: Ids) -> Drawn:
         allowed = self.branches[ids]

@@ -1,16 +1,15 @@
-"""The functions that say what a step learns from its groups: one gives credit, and others give episodes to imitate."""
+"""The function that gives each turn of a step's groups its advantage, and the checks of what it gives."""
 
 from dataclasses import replace
 from typing import Any
 
-from minigrid_agentloop.config.hooks import Hook, is_list
+from minigrid_agentloop.config.hooks import Hook
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.types import Episode
-from minigrid_agentloop.errors import one_line
 from minigrid_agentloop.rl.gigpo import gigpo
 from minigrid_agentloop.rl.grpo import Credit, Estimator, Groups, grpo
 
-_ALL = "the step's groups"
+ALL_GROUPS = "the step's groups"
 
 
 class Methods:
@@ -21,11 +20,7 @@ class Methods:
         self._credit = self._built_in
         if settings.credit.function:
             self._credit = Hook("credit.function", settings.credit.function, **offered)
-        self._imitation = {}
-        for name, path in settings.imitation.functions.items():
-            self._imitation[name] = Hook(f"imitation.functions.{name}", path, settings=settings)
-        self._missions = settings.missions
-        self.hooks = [self._credit, *self._imitation.values()]
+        self.hook = self._credit
 
     def credit(self, groups: Groups, are_ours: list[bool]) -> Credit:
         """A user's function is for MiniGrid's episodes, and is not given another agent loop's."""
@@ -38,19 +33,6 @@ class Methods:
             for number, group_credit in zip(numbers, given, strict=True):
                 credit[number] = group_credit
         return credit
-
-    def lessons(self, groups: Groups) -> dict[str, list[Episode]]:
-        """The episodes to imitate, by the name of the function that gave them."""
-        lessons = {}
-        for name, hook in self._imitation.items():
-            episodes = hook(_copy(groups), _ALL) if groups else []
-            if not is_list(episodes) or not all(isinstance(each, Episode) for each in episodes):
-                raise hook.error(f"gave {one_line(repr(episodes), 80)}. It must give a list of episodes.", _ALL)
-            for episode in episodes:
-                if episode.task.split != "train" or self._missions.is_held_out(episode.mission):
-                    raise hook.error(f"gave an episode of {episode.task} that is held out. Leave it out.", _ALL)
-            lessons[name] = list(episodes)
-        return lessons
 
 
 def has_no_signal(group: list[Episode], settings: Settings) -> bool:
@@ -66,10 +48,12 @@ def has_no_signal(group: list[Episode], settings: Settings) -> bool:
 def _credit_by(hook: Hook, groups: Groups) -> Credit:
     if not groups:
         return []
-    given = _copy(groups)
+    given = copy_of(groups)
     as_given = [list(group) for group in given]  # the function may sort its own, and answer in that order
     by_episode = {}
-    for group, group_credit in zip(given, hook.items(hook(given, _ALL), len(given), "group", _ALL), strict=True):
+    for group, group_credit in zip(
+        given, hook.items(hook(given, ALL_GROUPS), len(given), "group", ALL_GROUPS), strict=True
+    ):
         task = group[0].task
         for episode, values in zip(group, hook.items(group_credit, len(group), "episode", task), strict=True):
             values = hook.items(values, len(episode.all_turns), "turn", task)
@@ -81,11 +65,11 @@ def _credit_by(hook: Hook, groups: Groups) -> Credit:
     return [[by_episode[id(episode)] for episode in group] for group in as_given]
 
 
-def _copy(groups: Groups) -> Groups:
+def copy_of(groups: Groups) -> Groups:
     """So that what a function changes reaches no other, and no log."""
-    return [[_copy_of(episode) for episode in group] for group in groups]
+    return [[_copy_of_episode(episode) for episode in group] for group in groups]
 
 
-def _copy_of(episode: Episode) -> Episode:
-    earlier = [_copy_of(attempt) for attempt in episode.earlier]
+def _copy_of_episode(episode: Episode) -> Episode:
+    earlier = [_copy_of_episode(attempt) for attempt in episode.earlier]
     return replace(episode, turns=list(episode.turns), reward_parts=dict(episode.reward_parts), earlier=earlier)

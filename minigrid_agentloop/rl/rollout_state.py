@@ -10,7 +10,6 @@ from minigrid_agentloop.data.notebooks import Notebooks, Texts, chain_name, chai
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Episode, Task
 from minigrid_agentloop.rl.curriculum import Curriculum, State
-from minigrid_agentloop.rl.methods import Methods
 from minigrid_agentloop.storage.checkpoints import read_state, write_state
 from minigrid_agentloop.storage.hook_variables import HookVariables
 
@@ -24,7 +23,13 @@ def open_notebooks(config: Any, settings: Settings, tokenizer: Any) -> Notebooks
 
 class RolloutState:
     def __init__(
-        self, config: Any, settings: Settings, task_levels: list[str], tokenizer: Any, methods: Methods, step: int
+        self,
+        config: Any,
+        settings: Settings,
+        task_levels: list[str],
+        tokenizer: Any,
+        variables: HookVariables,
+        step: int,
     ) -> None:
         self._memory = settings.memory
         self._rollout = config.actor_rollout_ref.rollout
@@ -37,7 +42,7 @@ class RolloutState:
         self._notebooks = open_notebooks(config, settings, tokenizer)
         self._logged: Texts = saved["notebooks"] if saved and step else {}
         self._notebooks.restore(saved["notebooks"] if saved else {})
-        self._variables = HookVariables(methods.hooks)
+        self._variables = variables
         self._variables.restore(saved.get("hook_variables", {}) if saved else {})
         self._at_start: Texts = {}
 

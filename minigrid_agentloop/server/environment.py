@@ -11,6 +11,7 @@ from minigrid_agentloop.episode.actions import COMMANDS, MOVES, SKILL_PATTERN, C
 from minigrid_agentloop.episode.types import USUAL_RULES, LevelRules
 from minigrid_agentloop.errors import ConfigError, EpisodeError
 from minigrid_agentloop.server.display import VIEWS, Display, wording
+from minigrid_agentloop.server.events import Events
 from minigrid_agentloop.server.game import Game, GridGame
 from minigrid_agentloop.server.levels import find_level
 from minigrid_agentloop.server.rules import XLAND_RULES, rules_of
@@ -48,6 +49,7 @@ class GridObservation(Observation):
     image: str | None = Field(description="A PNG in base64, if the reset asked for a view with one")
     info: dict[str, Any] = Field(description="The agent's position, direction and what it is carrying")
     things: list[tuple[int, int, str]] | None = Field(description="If asked for: cells ahead, cells right, and name")
+    events: dict[str, Any] | None = Field(description="If asked for: the last command's discoveries and missions")
 
 
 class GridEnvironment(Environment):
@@ -81,6 +83,8 @@ class GridEnvironment(Environment):
         whole_map: bool = False,
         tile_size: int = 32,
         things: bool = False,
+        events: bool = False,
+        mission: str | None = None,
     ) -> GridObservation:
         self._game = None  # a refused reset must not leave the last episode playable
         _check_whole_number("seed", seed, 0, 2**63 - 1)
@@ -109,6 +113,12 @@ class GridEnvironment(Environment):
         if isinstance(game, GridGame):
             self._display.check_size(game.env)
             self._check_fits(game)
+            if mission is not None:
+                game.set_mission(mission)
+            if events:
+                game.events = Events(game.env, game.view)
+        elif mission is not None:
+            raise ConfigError("Only a BabyAI level can be given another mission.")
         self._game = game
         return self._observe(self._game, reward=None, terminated=False, truncated=False)
 
@@ -196,6 +206,7 @@ class GridEnvironment(Environment):
             image=self._display.image(game.env) if isinstance(game, GridGame) else None,
             info={"position": game.position(), "direction": game.view.direction, "carrying": game.view.carried},
             things=self._things_of(game),
+            events=game.events.report() if isinstance(game, GridGame) and game.events else None,
             reward=reward,
             done=terminated or truncated,
         )

@@ -7,8 +7,10 @@ from minigrid.minigrid_env import MiniGridEnv
 
 from minigrid_agentloop.episode.actions import COMMANDS
 from minigrid_agentloop.server.bot import adviser_for
+from minigrid_agentloop.server.events import Events
 from minigrid_agentloop.server.frames import Frame, frame_of
 from minigrid_agentloop.server.levels import start_level
+from minigrid_agentloop.server.missions import set_mission
 from minigrid_agentloop.server.user_level import UserLevel
 from minigrid_agentloop.server.view import View, look, pose_of
 
@@ -57,6 +59,7 @@ class GridGame:
         self.mission: str = self.level.mission
         self.steps = 0
         self.view = look(env)
+        self.events: Events | None = None
         self._adviser = adviser_for(env, level) if with_advice else None
         self._action: int | None = None
         self._hashed_cells: list[Any] = []
@@ -68,11 +71,18 @@ class GridGame:
         _, reward, terminated, truncated, _ = self.level.step(self._action)
         self.steps += 1
         self.view = look(self.env)
+        if self.events:
+            self.events.note(command, self.view)
         is_users = isinstance(self.level, UserLevel)
         self.goal_reached = self.level.goal_reached if is_users else bool(reward > 0)
         if toggles_a_thing or is_users:  # in a stock level, only a toggle changes a thing in its place
             self._hashed_cells = []
         return float(reward), bool(terminated), bool(truncated)
+
+    def set_mission(self, mission: str) -> None:
+        set_mission(self.env, mission)
+        self.mission = self.env.mission
+        self._hashed_cells = []
 
     def position(self) -> tuple[int, int]:
         return pose_of(self.env)[:2]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrid_agentloop.config.hooks import Hook
+from minigrid_agentloop.episode import types
 from minigrid_agentloop.errors import RunError, one_line
 
 _DATA = (int, float, str, tuple, list, set, dict, deque, np.ndarray)
@@ -19,13 +20,14 @@ _ALLOWED = {
     "numpy": {"dtype"},
     "numpy._core.multiarray": {"scalar"},
     "numpy._core.numeric": {"_frombuffer"},
-    "minigrid_agentloop.episode.types": {"Call", "Episode", "Move", "Reply", "Rewrite", "StopReason", "Task", "Turn"},
+    types.__name__: {name for name, value in vars(types).items() if getattr(value, "__module__", "") == types.__name__},
 }
 
 
 class HookVariables:
-    def __init__(self, hooks: list[Hook]) -> None:
-        self._modules = {hook.key: hook.module for hook in hooks}
+    def __init__(self, hooks: list[Hook], **namespaces: Any) -> None:
+        """The attributes of any further `namespaces` are kept in the same way."""
+        self._modules = {hook.key: hook.module for hook in hooks} | namespaces
         # A constant is left to the file, where the user may edit it.
         self._at_first = {key: _pickled(vars(module)) for key, module in self._modules.items()}
 

@@ -19,7 +19,7 @@ from minigrid_agentloop.episode.sequences import TokenSequence
 from minigrid_agentloop.errors import RunError
 from minigrid_agentloop.rl.agreement import LOGPROB_GAP
 from minigrid_agentloop.training.samples import Sample
-from minigrid_agentloop.training.signals import ROW
+from minigrid_agentloop.training.signals import IMITATED, ROW
 
 Column = dict[str, torch.Tensor]  # by a sequence's key, a value for each token of its response
 PARTITION = "train"
@@ -68,6 +68,9 @@ class Batch:
         """A row that a column lacks gets its mask: 0 for padding, and 1 for the tokens that are imitated."""
         self.numbered_keys = list(self.meta.keys)
         fields = {ROW: torch.arange(len(self.numbered_keys))}
+        imitated = {key for sample in self.samples if not sample.group for key in self.keys[sample]}
+        if imitated:
+            fields[IMITATED] = torch.tensor([key in imitated for key in self.numbered_keys])
         for name, column in columns.items():
             dtype = next(iter(column.values())).dtype  # the queue drops a write that changes a column's type
             rows = [column.get(key, self.masks.get(key, _PADDING_MASK)).to(dtype) for key in self.numbered_keys]

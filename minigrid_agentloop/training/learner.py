@@ -14,11 +14,11 @@ from verl.utils.py_functional import rename_dict
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.training.batch import PARTITION, Batch, Column
 from minigrid_agentloop.training.samples import Sample
-from minigrid_agentloop.training.signals import COMPUTED_TOKENS, ROW, SCORES, SHARE_PREFIXES, SINGLE_PASS
+from minigrid_agentloop.training.signals import COMPUTED_TOKENS, IMITATED, ROW, SCORES, SHARE_PREFIXES, SINGLE_PASS
 
 _FOR_THE_MODEL = ["input_ids", "position_ids", "multi_modal_inputs", "loss_mask"]
 _FOR_THE_LOSS = [
-    *("prompts", "responses", "response_mask", "advantages", ROW),
+    *("prompts", "responses", "response_mask", "advantages", ROW, IMITATED),
     *("old_log_probs", "rollout_log_probs", "rollout_is_weights", "ref_log_prob"),
 ]
 

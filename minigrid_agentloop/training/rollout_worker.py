@@ -22,6 +22,7 @@ from minigrid_agentloop.episode.sequences import TokenSequence
 from minigrid_agentloop.episode.types import Episode, Reply, StopReason, Task, Turn
 from minigrid_agentloop.errors import MinigridError, RunError, one_line
 from minigrid_agentloop.training.plugin.runner import EpisodeRunner, Rollout
+from minigrid_agentloop.training.replayer import Replayer
 
 _VERLS_LOOP = "single_turn_agent"
 _log = logging.getLogger(__name__)
@@ -68,6 +69,12 @@ class RolloutWorker(AgentLoopWorker):
         except Exception as error:
             raise RunError(f"An episode raised {one_line(repr(error), 1000)}.") from error
 
+    async def play_drafts(self, drafts: list[Episode], with_teacher: bool) -> tuple[list[Episode], int]:
+        try:
+            return await self._replayer.play(drafts, with_teacher)
+        except MinigridError as error:
+            raise RunError(str(error)) from error
+
     async def tokenize(self, name: str, episodes: list[Episode]) -> list[Rollout]:
         """For the episodes that the imitation function of this name gave."""
         rollouts = []
@@ -95,6 +102,10 @@ class RolloutWorker(AgentLoopWorker):
     @cached_property
     def _runner(self) -> EpisodeRunner:
         return EpisodeRunner(self.config, self.tokenizer, self.processor)
+
+    @cached_property
+    def _replayer(self) -> Replayer:
+        return Replayer(self._runner.server, self._runner.rules, self._runner.settings)
 
     async def _play_ours(self, job: Job, number: int) -> Rollout:
         runner = self._runner

@@ -78,6 +78,10 @@ class Workers:
     def tokenize(self, name: str, episodes: list[Episode]) -> list[Rollout]:
         return _get(next(self._next_actor).tokenize.remote(name, episodes)) if episodes else []
 
+    def play_drafts(self, drafts: list[Episode], with_teacher: bool) -> tuple[list[Episode], int]:
+        """Always on one worker, so that a teacher's model is loaded once."""
+        return _get(self.actors[0].play_drafts.remote(drafts, with_teacher))
+
     def _check_health(self) -> None:
         try:
             _get([actor.__ray_ready__.remote() for actor in self.actors], timeout=_SECONDS_TO_ANSWER)

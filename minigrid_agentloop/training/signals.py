@@ -6,6 +6,8 @@ SINGLE_PASS = "minigrid_single_pass"
 
 # A column: each sequence's number, since verl reorders them.
 ROW = "minigrid_row"
+# Another: whether a sequence is imitated.
+IMITATED = "minigrid_imitated"
 
 # Among an update's metrics: the tokens that went through the model.
 COMPUTED_TOKENS = "minigrid_computed_tokens"

@@ -35,9 +35,11 @@ from minigrid_agentloop.models.shards import check_resumed_checkpoint
 from minigrid_agentloop.policies.sampling import open_episodes_for
 from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
+from minigrid_agentloop.rl.imitation import Imitation
 from minigrid_agentloop.rl.methods import Methods
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.checkpoints import delete_old_weights, mark_complete
+from minigrid_agentloop.storage.hook_variables import HookVariables
 from minigrid_agentloop.storage.run_folder import METRICS
 from minigrid_agentloop.training import validation
 from minigrid_agentloop.training.batch import Batch
@@ -71,13 +73,13 @@ class EpisodeTrainer(PPOTrainer):
             episodes = [[rollout.episode for rollout in group.finished] for group in groups]
             are_ours = [group.job.is_ours for group in groups]
             credit = None if self.use_critic else self._methods.credit(episodes, are_ours)
-            lessons = self._methods.lessons([each for each, ours in zip(episodes, are_ours, strict=True) if ours])
-            imitated = {name: self._workers.tokenize(name, each) for name, each in lessons.items()}
+            self._imitation.find([each for each, ours in zip(episodes, are_ours, strict=True) if ours], step)
+            imitated = {name: self._workers.tokenize(name, each) for name, each in self._imitation.lessons().items()}
             samples = choose_samples(groups, credit, imitated, self.config, self._settings)
 
             batch = Batch(samples, step)
             batch.store()
-            metrics |= self._recorder.training(step, played, batch, imitated)
+            metrics |= self._recorder.training(step, played, batch, imitated) | self._imitation.metrics
             self._state.end_step([(group.place, group.episodes) for group in played.groups])
             self._recorder.notebooks(step, self._state)
 
@@ -191,6 +193,7 @@ class EpisodeTrainer(PPOTrainer):
 
         estimator = partial(estimate, config.algorithm)
         self._methods = Methods(settings, estimator, config.algorithm.norm_adv_by_std_in_grpo)
+        self._imitation = Imitation(settings, lambda *arguments: self._workers.play_drafts(*arguments))
         self._recorder = Recorder(config, settings)
         self._is_single_pass = settings.single_pass and one_pass_is_enough(config)
         self._mini_batches = updates_per_step(config)
@@ -203,7 +206,8 @@ class EpisodeTrainer(PPOTrainer):
         self.config.trainer.val_before_train = self._recorder.resume(self.global_steps)
         tokenizer = self.processor if self._settings.env.has_pictures and self.processor else self.tokenizer
         levels = self._task_levels()
-        self._state = RolloutState(self.config, self._settings, levels, tokenizer, self._methods, self.global_steps)
+        variables = HookVariables([self._methods.hook, *self._imitation.hooks], imitation=self._imitation.store)
+        self._state = RolloutState(self.config, self._settings, levels, tokenizer, variables, self.global_steps)
         self._learner = Learner(self, self._settings)
         super().on_init_end()
 

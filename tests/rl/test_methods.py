@@ -1,11 +1,10 @@
 """A user's credit and imitation functions: what they are given, what they may return, and what a checkpoint keeps."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
-from minigrid_agentloop import StopReason, Task
+from minigrid_agentloop import StopReason
 from minigrid_agentloop.config.requirements import problems, with_our_engine
 from minigrid_agentloop.errors import ConfigError, RunError
 from minigrid_agentloop.launcher.resolve import resolve
@@ -20,10 +19,6 @@ GROUP = [episode("ab", 1, stop_reason=StopReason.SUCCESS), episode("a", 0)]
 def with_credit(tmp_path, code, name="own"):
     (tmp_path / f"{name}.py").write_text(code)
     return make_settings(credit={"function": f"{tmp_path}/{name}.py:f"})
-
-
-def with_imitation(path):
-    return methods(make_settings(imitation={"functions": {"own": path}, "weights": {"own": 1}}))
 
 
 @pytest.mark.parametrize(("name", "step_weight"), [("grpo", 0), ("gigpo", 2)])
@@ -65,18 +60,6 @@ def test_a_broken_credit_function_stops_the_run(tmp_path, body, complaint):
         advantages(GROUP, with_credit(tmp_path, f"def f(groups):\n return {body}"), True)
 
 
-@pytest.mark.parametrize(("body", "complaint"), [("groups", "a list of episodes"), ("groups[1]", "held out")])
-def test_a_broken_imitation_function_stops_the_run(tmp_path, body, complaint):
-    (tmp_path / "own.py").write_text(f"def f(groups):\n return {body}")
-    with pytest.raises(RunError, match=f"minigrid.imitation.functions.own=.*{complaint}"):
-        with_imitation(f"{tmp_path}/own.py:f").lessons([GROUP, [replace(GROUP[0], task=Task("A", 0, "val"))]])
-
-
-def test_the_example_imitates_each_groups_best_win():
-    lessons = with_imitation(f"{ROOT}/examples/imitate_best.py:best").lessons([GROUP, GROUP[1:] * 2])
-    assert lessons == {"own": GROUP[:1]}
-
-
 COUNTING = """
 from collections import Counter, defaultdict
 WEIGHT, calls, visits, kept = {weight}, 0, Counter(), []
@@ -93,18 +76,18 @@ def f(groups):
 
 def test_a_checkpoint_keeps_what_a_function_counted_and_leaves_its_constants_to_the_file(tmp_path):
     before = methods(with_credit(tmp_path, COUNTING.format(weight=1)))
-    variables = HookVariables(before.hooks)
+    variables = HookVariables([before.hook])
     for _ in range(2):
         before.credit([GROUP], [True])
     after = methods(with_credit(tmp_path, COUNTING.format(weight=10)))
-    HookVariables(after.hooks).restore(json.loads(json.dumps(variables.save())))
+    HookVariables([after.hook]).restore(json.loads(json.dumps(variables.save())))
     assert after.credit([GROUP], [True]) == [[[30, 6], [6]]]
 
 
 def test_a_variable_that_would_run_code_is_refused_when_it_is_saved(tmp_path):
     code = "import os\nkept = []\ndef f(groups):\n kept.append(os.getcwd)\n return [[[1, 1], [1]]]"
     own = methods(with_credit(tmp_path, code))
-    variables = HookVariables(own.hooks)
+    variables = HookVariables([own.hook])
     own.credit([GROUP], [True])
     with pytest.raises(RunError, match=r"cannot keep the variable kept of minigrid.credit.function"):
         variables.save()

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from minigrid_agentloop.client.bundled import BundledServer
+from minigrid_agentloop.client.dialect import EVENTS
 from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.config.compose import settings_of
 from minigrid_agentloop.config.modes import is_ours
@@ -77,7 +78,8 @@ class EpisodeRunner:
         began = time.perf_counter()
         seed = f"{self.settings.seed}/{step}/{task}/{number}" if self._is_seeded else None
         policy = VerlPolicy(sampler, rules.prompt_format, sampling | self._sampling, seed)
-        with self.server.environment() as env:
+        extras = [EVENTS] if self.settings.imitation.active and task.split == "train" else []
+        with self.server.environment(*extras) as env:
             episode = await play(task, env, policy, rules, notebook)
         seconds = {"generation": policy.seconds, "environment": env.seconds_answering, "queue": env.seconds_queueing}
         seconds["own"] = time.perf_counter() - began - sum(seconds.values())

@@ -1,0 +1,30 @@
+# @package _global_
+# From no demonstration, the tiny model learns six-room mazes:  bash launch/grpo_cpu.sh experiment=multiroom
+minigrid:
+  levels: MiniGrid-MultiRoom-N4-S5-v0
+  prompt:
+    constrained: true
+  episode:
+    train_max_turns: null
+  imitation:
+    weights: { shortcut: 1.0, frontier: 1.0 }
+  rows:
+    val: 50
+  eval:
+    split: test
+    episodes: 100
+
+actor_rollout_ref:
+  model:
+    lora_rank: 0
+  actor:
+    ppo_mini_batch_size: 2
+    optim:
+      lr: 1.0e-3
+  rollout:
+    val_kwargs: { temperature: 1.0, do_sample: true }
+
+trainer:
+  total_training_steps: 62
+  test_freq: 5
+  save_freq: 5
