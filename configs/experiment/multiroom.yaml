@@ -2,6 +2,7 @@
 # From no demonstration, the tiny model learns six-room mazes:  bash launch/grpo_cpu.sh experiment=multiroom
 minigrid:
   levels: MiniGrid-MultiRoom-N4-S5-v0
+  stop_at: 0.98
   prompt:
     constrained: true
   episode:

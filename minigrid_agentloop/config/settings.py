@@ -478,6 +478,8 @@ class Settings(Section):
     """The seed of the order of tasks, of the tiny model, and of sampling on a CPU."""
     out_dir: Annotated[str | None, Role.VERBATIM | Role.HARMLESS] = None
     """The folder for all that is written. With null, it is `runs/<recipe>_<model>_<levels>_seed<seed>`."""
+    stop_at: Annotated[Annotated[float, Field(gt=0, le=1)] | None, Role.HARMLESS | Role.OUR_TRAINER] = None
+    """Training ends once every level's validation success has reached this."""
     max_logprob_gap: Annotated[PositiveFloat | None, Role.OUR_TRAINER | Role.HARMLESS] = None
     """Training stops when the sampler's and the trainer's log-probs differ by more than this."""
     max_open_episodes: Annotated[PositiveInt | None, Role.OUR_TRAINER | Role.HARMLESS] = None

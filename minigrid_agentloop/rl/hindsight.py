@@ -7,6 +7,7 @@ relabelling (Andrychowicz et al., 2017), learned by imitation as in GCSL (Ghosh 
 from dataclasses import replace
 from itertools import pairwise
 
+from minigrid_agentloop.data.splits import split_of
 from minigrid_agentloop.episode.types import Episode, Turn
 from minigrid_agentloop.rl.ways import Replay, Ways
 
@@ -23,7 +24,8 @@ def hindsight(groups: list[list[Episode]], replay: Replay) -> list[Episode]:
         first = group[0]
         for mission, way in _fulfilled(group)[: len(group)]:
             drafts.append(replace(first, task=replace(first.task, mission=mission), turns=way))
-    return [episode for episode in replay(drafts) if episode.success]
+    # With another mission, a layout may be one that is held out.
+    return [episode for episode in replay(drafts) if episode.success and split_of(episode.layout or "") == "train"]
 
 
 def _fulfilled(group: list[Episode]) -> list[tuple[str, list[Turn]]]:

@@ -1,7 +1,10 @@
 """What a step logs about its episodes. docs/metrics.md explains each name."""
 
+import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from statistics import fmean
+from typing import Any
 
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.episode.types import Episode, StopReason
@@ -23,6 +26,14 @@ def level_metrics(
             summary["no_signal_groups"] = fmean(zero_advantage[number] for number in numbers)
         metrics |= {f"{prefix}/{name}": value for name, value in summary.items()}
     return metrics
+
+
+def has_reached_its_target(metrics: Mapping[str, Any], settings: Settings) -> bool:
+    """Whether these metrics hold a validation in which each level did as well as `minigrid.stop_at` asks."""
+    rates = [
+        metrics[name] for name in metrics if re.fullmatch("val/[^/]+/success", name) and name != "val/stop/success"
+    ]
+    return settings.stop_at is not None and bool(rates) and min(rates) >= settings.stop_at
 
 
 def source_metrics(phase: str, episodes: list[Episode], reported: list[dict[str, float]]) -> dict[str, float]:

@@ -26,6 +26,7 @@ OURS = "minigrid_agentloop."  # such a module comes with the release, and may ha
 _STEPS = "trainer.total_training_steps"
 _SEEDS = ("minigrid.seed", "data.seed", "actor_rollout_ref.rollout.seed")
 _WEIGHTS = ("player.run", "player.adapter", "player.model")
+_TEACHERS_WEIGHTS = ("minigrid.eval.model", "minigrid.eval.adapter", "minigrid.eval.step")
 _HARMLESS_SETTINGS = {
     command: tuple(f"minigrid.{key}." for key in Settings.keys_with(harmless_to(command) | Role.INDIRECT))
     for command in ("train", "sft", "eval", "demos")
@@ -97,6 +98,8 @@ def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
 def counts(key: str, run: Run) -> bool:
     """Whether this dotted key, or this entry of a dictionary or a list, is part of the run's identity."""
     key = key.partition("[")[0]
+    if key.startswith("minigrid.eval.") and _has_teacher(run):
+        return key in _TEACHERS_WEIGHTS or counts(key, run | {"command": "eval"})
     if key.startswith("minigrid.") and f"{key}.".startswith(_HARMLESS_SETTINGS[run["command"]]):
         return False
     if key.startswith("minigrid.") and not key.startswith("minigrid.eval.vllm_args."):
@@ -106,6 +109,11 @@ def counts(key: str, run: Run) -> bool:
     if key == "trainer.resume_from_path":  # going back to a checkpoint of its own makes no other run
         return not Path(str(run["trainer"]["resume_from_path"])).is_relative_to(run["trainer"]["default_local_dir"])
     return not matches(key, _ABOUT_IT) and not is_harmless(key, run)
+
+
+def _has_teacher(run: Run) -> bool:
+    """Then `minigrid.eval` says who teaches."""
+    return run["command"] == "train" and bool(run["minigrid"].get("imitation", {}).get("weights", {}).get("teacher"))
 
 
 def essence(run: Run) -> Run:
@@ -146,7 +154,8 @@ def _with_contents(run: Run, makers: dict[str, Any] | None = None) -> Run:
 
 def _length(run: Run, settings: Settings) -> Identity:
     if run["command"] == "train":
-        return {_STEPS: run["trainer"]["total_training_steps"], "rescheduled": run.get("rescheduled")}
+        steps = run["trainer"]["total_training_steps"]
+        return {_STEPS: steps, "minigrid.stop_at": settings.stop_at, "rescheduled": run.get("rescheduled")}
     if run["command"] == "eval":
         return {"episodes": settings.eval.episodes or settings.rows.val, "samples": settings.eval.samples}
     if run["command"] == "demos":

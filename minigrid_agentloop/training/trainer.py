@@ -37,6 +37,7 @@ from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
 from minigrid_agentloop.rl.batching import deal_sequences
 from minigrid_agentloop.rl.imitation import Imitation
 from minigrid_agentloop.rl.methods import Methods
+from minigrid_agentloop.rl.metrics import has_reached_its_target
 from minigrid_agentloop.rl.rollout_state import RolloutState
 from minigrid_agentloop.storage.checkpoints import delete_old_weights, mark_complete
 from minigrid_agentloop.storage.hook_variables import HookVariables
@@ -137,7 +138,10 @@ class EpisodeTrainer(PPOTrainer):
             groups += self._rollouts.play_held_out(rows, self.global_steps)
         self._maybe_log_val_generations(**validation.transcripts(groups))
         metrics = self._val_metrics_update(**validation.scores(groups))
-        return self._recorder.validation(self.global_steps, groups, metrics)
+        metrics = self._recorder.validation(self.global_steps, groups, metrics)
+        if self.global_steps and has_reached_its_target(metrics, self._settings):
+            self.total_training_steps = self.global_steps
+        return metrics
 
     def _save_checkpoint(self) -> None:
         """verl saves before the step's metrics are logged, and rewrites its marker in place."""

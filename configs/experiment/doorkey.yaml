@@ -1,0 +1,32 @@
+# @package _global_
+# From no demonstration, the tiny model learns to fetch a key, unlock a door and reach the goal:  bash launch/grpo_cpu.sh experiment=doorkey
+minigrid:
+  levels: DoorKey-8x8
+  stop_at: 0.98
+  prompt:
+    constrained: true
+  episode:
+    train_max_turns: 100
+    max_turns: 100
+  imitation:
+    weights: { shortcut: 1.0, frontier: 1.0 }
+  rows:
+    val: 50
+  eval:
+    split: test
+    episodes: 100
+
+actor_rollout_ref:
+  model:
+    lora_rank: 0
+  actor:
+    ppo_mini_batch_size: 2
+    optim:
+      lr: 1.0e-3
+  rollout:
+    val_kwargs: { temperature: 1.0, do_sample: true }
+
+trainer:
+  total_training_steps: 62
+  test_freq: 5
+  save_freq: 5
