@@ -41,6 +41,10 @@ def notes_on_shared_names(levels: Iterable[str]) -> list[str]:
     ]
 
 
+def is_babyai(name: str) -> bool:
+    return level_ids().get(name, "").startswith(("BabyAI-", "BALROG-"))
+
+
 def level_name(spelling: str, url: str | None) -> str:
     try:
         return find_level(spelling)

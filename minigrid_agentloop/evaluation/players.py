@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from minigrid_agentloop.episode.play import Rules
 from minigrid_agentloop.episode.prompts import unfilled_placeholders
 from minigrid_agentloop.episode.types import Policy
 from minigrid_agentloop.errors import ConfigError, one_line
-from minigrid_agentloop.evaluation.setup import Player, choose_player, run_of
+from minigrid_agentloop.evaluation.setup import Player, run_of
 from minigrid_agentloop.files import is_installed, require
 from minigrid_agentloop.models.devices import query_gpus
 from minigrid_agentloop.packages import import_model_libraries
@@ -104,14 +104,16 @@ async def open_policy(
             yield opened
 
 
-def open_teacher(settings: Settings) -> AbstractAsyncContextManager[tuple[Policy, Rules]]:
-    """For the imitation method `teacher`: whoever `minigrid.eval` names, or else the bot."""
+def teacher_settings(settings: Settings) -> Settings:
+    """For the imitation method `teacher`, which is whoever `minigrid.eval` names, or else the bot."""
     options = settings.eval
-    if options.policy == "openai":
-        settings = settings.with_values({"prompt.constrained": False})
-    if options.policy == "auto":
-        settings = settings.with_values({"eval.policy": "hf" if options.model or options.adapter else "bot"})
-    return open_policy(choose_player(settings, None), settings, print)
+    policy: str = options.policy
+    if policy == "auto":
+        policy = "hf" if options.model or options.adapter else "bot"
+    if policy == "vllm":
+        raise ConfigError("A teacher gets no GPU. Serve it with `vllm serve`, and set minigrid.eval.policy=openai.")
+    constrained = settings.prompt.constrained and policy != "openai"
+    return settings.with_values({"eval.policy": policy, "prompt.constrained": constrained})
 
 
 def _api_key(settings: Settings) -> str | None:

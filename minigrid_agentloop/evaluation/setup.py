@@ -70,7 +70,8 @@ def run_of(settings: Settings) -> tuple[Path, dict[str, Any]] | None:
     return (folder.resolve(), run) if folder and run else None
 
 
-def choose_player(settings: Settings, config: Config) -> Player:
+def choose_player(settings: Settings, config: Config | None = None) -> Player:
+    """verl's keys in `config` may name the model, its tokenizer and its template."""
     options = settings.eval
     found = run_of(settings)
     folder = found[0] if found else None
@@ -92,6 +93,8 @@ def choose_player(settings: Settings, config: Config) -> Player:
         raise ConfigError("minigrid.eval.step names a checkpoint. Give a run's folder in minigrid.eval.model.")
     else:
         player = _model_player(options, config)
+    if config is None:
+        return player
     tokenizer = config.get("actor_rollout_ref.model.tokenizer_path")
     template = config.get("actor_rollout_ref.model.custom_chat_template")
     return replace(player, tokenizer=tokenizer and _located(tokenizer), chat_template=template)
@@ -114,7 +117,7 @@ def notebooks_for(player: Player, settings: Settings) -> Texts:
     return {file.name: read_user_text(file, MAX_BYTES) for file in files}
 
 
-def _model_player(options: EvalSettings, config: Config) -> Player:
+def _model_player(options: EvalSettings, config: Config | None) -> Player:
     key = "actor_rollout_ref.model.path"
     model = options.model
     adapter = options.adapter
@@ -126,7 +129,7 @@ def _model_player(options: EvalSettings, config: Config) -> Player:
         if not Path(adapter, _ADAPTER_CONFIG).exists():
             raise ConfigError(f"{adapter} is not a PEFT adapter: it has no {_ADAPTER_CONFIG}.")
         model = model or base_of_adapter(Path(adapter))
-    model = model or (config.get(key) if config.recipe or config.was_given(key) else None)
+    model = model or (config.get(key) if config and (config.recipe or config.was_given(key)) else None)
     if not model or model == "tiny":
         raise ConfigError("Say who plays: minigrid.eval.model=MODEL or a run's folder, or minigrid.eval.policy=bot.")
     model = _located(model)

@@ -21,10 +21,8 @@ LOG = "train.log"
 _OUR_ERROR = re.compile(r"^minigrid_agentloop\.[\w.]+: (.+)", re.MULTILINE)
 _TAIL_LINES = 25
 _BARREN_STEPS = 5
-_ADVICE = (
-    "GRPO learns only from groups in which some do. Start from demonstrations (launch/warm_start.sh), "
-    "or add an easier level to minigrid.levels."
-)
+_MOSTLY = 0.9
+_CAUSE = "GRPO learns only from groups in which some do better than others."
 _SUSPECT_GAP = 0.1  # meant to be well above rounding in bf16
 
 
@@ -46,7 +44,11 @@ def report(check: str, finding: str) -> None:
 
 
 class Progress:
-    def __init__(self, out_dir: Path, levels: list[str], steps: int, verbose: bool, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, out_dir: Path, levels: list[str], steps: int, verbose: bool, say: Callable[[str], None], advice: str = ""
+    ) -> None:
+        """`advice` is for a run that gets no learning signal."""
+        self._advice = f"{_CAUSE} {advice}".strip()
         self._metrics = out_dir / METRICS
         self._log = out_dir / LOG
         self._levels = levels
@@ -77,7 +79,7 @@ class Progress:
         logged = list(read_jsonl(self._metrics)) if self._metrics.exists() else []
         lines = []
         if not any(line.get("train/success") for line in logged):
-            lines.append(f"No training episode succeeded. {_ADVICE}")
+            lines.append(f"No training episode succeeded. {self._advice}")
         validations = [line for line in logged if "val/success" in line]
         if not validations:
             return "\n".join([*lines, "There was no validation."])
@@ -96,6 +98,8 @@ class Progress:
         if "train/reward" in line:
             text = f"{head}  success {line['train/success']:4.0%}  reward {line['train/reward']:5.2f}"
             text += f"  turns {line['train/turns']:4.1f}  invalid {line['train/unreadable']:3.0%}"
+            if "train/no_signal_groups" in line:
+                text += f"  zero advantage {line['train/no_signal_groups']:4.0%}"
             if cause := cut_off_note(line.get("train/cut_off")):
                 text += f"  {cause}"
             if line.get(LOGPROB_GAP) is not None:
@@ -130,9 +134,10 @@ class Progress:
         if line.get("memory/flawed"):
             self._say("Warning: a notebook was cut to minigrid.memory's limits, or is no longer UTF-8 text.")
         if "train/success" in line:
-            self._barren_steps = 0 if line["train/success"] else self._barren_steps + 1
+            mostly_tied = line.get("train/no_signal_groups", 0) >= _MOSTLY and line["train/success"] < 0.5
+            self._barren_steps = self._barren_steps + 1 if mostly_tied or not line["train/success"] else 0
             if self._barren_steps == _BARREN_STEPS:
-                self._say(f"Warning: no episode has succeeded in {_BARREN_STEPS} steps. {_ADVICE}")
+                self._say(f"Warning: hardly any episode has succeeded in {_BARREN_STEPS} steps. {self._advice}")
 
     def _read_last_lines(self) -> list[bytes]:
         """The whole lines in the end of the file: more than can be written between two looks."""

@@ -19,6 +19,7 @@ from minigrid_agentloop.files import read_jsonl, write_text
 from minigrid_agentloop.launcher.branching import SOURCE, begin_branch, check_branch, is_branch
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
 from minigrid_agentloop.launcher.checks.doctor import Findings, Report, examine
+from minigrid_agentloop.launcher.checks.imitation import advice_without_signal
 from minigrid_agentloop.launcher.checks.machine import check_packages, checking_imports
 from minigrid_agentloop.launcher.checks.model_files import ARCHITECTURE_FROM, ModelFacts, is_shrunk, model_values
 from minigrid_agentloop.launcher.console import LOG, Progress, cause_of_failure, say, size_of
@@ -28,6 +29,7 @@ from minigrid_agentloop.launcher.ray import check_ray, driver_environment, is_lo
 from minigrid_agentloop.launcher.tasks import other_sources, provide_tasks
 from minigrid_agentloop.launcher.tracking import wandb_run_values
 from minigrid_agentloop.models.hub import download_model
+from minigrid_agentloop.rl.metrics import has_reached_its_target
 from minigrid_agentloop.storage.checkpoints import last_checkpoint
 from minigrid_agentloop.storage.run_folder import (
     METRICS,
@@ -54,9 +56,12 @@ def train(config: Config, program: Sequence[str], report: Report) -> bool:
     check_branch(config, run)
     shown = settings.all_levels + other_sources(config, SPLITS)
     done = _steps_done(config)
-    if done >= steps:
-        say(f"This run has finished its {done} steps. Raise trainer.total_training_steps to go on.")
-        say(Progress(out_dir, shown, done, settings.log.verbose, say).summary())
+    advice = advice_without_signal(settings)
+    is_at_target = has_reached_its_target(_logged_at(out_dir, done) or {}, settings) and done > 0
+    if done >= steps or is_at_target:
+        limit = "trainer.total_training_steps" if done >= steps else "minigrid.stop_at"
+        say(f"This run has finished its {done} steps. Raise {limit} to go on.")
+        say(Progress(out_dir, shown, done, settings.log.verbose, say, advice).summary())
         return False
     run |= _rescheduled(config)
     report("packages", check_packages(config))
@@ -71,7 +76,7 @@ def train(config: Config, program: Sequence[str], report: Report) -> bool:
         write_layouts(out_dir, join_layouts(read_layouts(out_dir) if saved else {}, trained_on))
         for warning in overlaps:
             say(warning)
-        progress = Progress(out_dir, shown, steps, settings.log.verbose, say)
+        progress = Progress(out_dir, shown, steps, settings.log.verbose, say, advice)
         _copy_instructions(config)
         model = provide_model(config, findings, resuming=saved > 0)
         note_download(out_dir, run)
@@ -92,7 +97,7 @@ def _steps_done(config: Config) -> int:
     stored = read_run(config.out_dir)
     if not step and stored and stored["command"] == "train" and stored["trainer"]["save_freq"] <= 0:
         step = stored["trainer"]["total_training_steps"]
-    return step if _was_logged(config.out_dir, step) else step - 1
+    return step if _logged_at(config.out_dir, step) else step - 1
 
 
 def _rescheduled(config: Config) -> dict[str, Any]:
@@ -199,5 +204,6 @@ def _conclude_rehearsal(config: Config) -> None:
         say("The rehearsal passed.")
 
 
-def _was_logged(out_dir: Path, step: int) -> bool:
-    return (out_dir / METRICS).exists() and any(line["step"] == step for line in read_jsonl(out_dir / METRICS))
+def _logged_at(out_dir: Path, step: int) -> dict[str, Any] | None:
+    lines = read_jsonl(out_dir / METRICS) if (out_dir / METRICS).exists() else []
+    return next((line for line in lines if line["step"] == step), None)

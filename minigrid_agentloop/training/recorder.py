@@ -16,9 +16,8 @@ from minigrid_agentloop.storage.run_log import RunLog
 from minigrid_agentloop.training.batch import Batch
 from minigrid_agentloop.training.plugin.runner import Rollout
 from minigrid_agentloop.training.rollouts import Group, Played
-from minigrid_agentloop.training.samples import Sample, has_zero_advantage
-
-MAX_TOKENS = 20_000  # that are logged of one episode
+from minigrid_agentloop.training.samples import has_zero_advantage
+from minigrid_agentloop.training.token_log import TokenLog
 
 
 class Recorder:
@@ -50,6 +49,7 @@ class Recorder:
                 no_signal.append(has_zero_advantage([sample for sample in batch.samples if sample.group is group]))
         metrics = self._groups(step, "train", played.groups, no_signal)
         metrics |= per_episode_means([group.episodes for group in played.groups])
+        metrics["train/steps"] = sum(each.steps for group in ours for e in group.episodes for each in e.attempts)
         metrics["train/rows"] = len(batch.masks)
         metrics["train/refilled_groups"] = len(played.groups) - len(played.batch)
         if batches_ahead(self._config):
@@ -69,37 +69,14 @@ class Recorder:
     def notebooks(self, step: int, state: RolloutState) -> None:
         self.log.add_notebooks(step, state.changed_notebooks())
 
-    def tokens(self, step: int, batch: Batch, tokenizer: Any) -> None:
-        """Log the first of our groups that was trained on as the trainer had it, with each token's advantage."""
+    def tokens(
+        self, step: int, batch: Batch, groups: list[Group], imitated: dict[str, list[Rollout]], tokenizer: Any
+    ) -> None:
         every = self._settings.log.tokens_every
-        group = next((sample.group for sample in batch.samples if sample.group and sample.group.job.is_ours), None)
-        if not group or not every or (step > 1 and step % every):
-            return
-        samples = {id(sample.rollout): sample for sample in batch.samples}
-        episodes = []
-        for rollout in group.rollouts:
-            episode = rollout.episode
-            sequences = [] if episode.error else self._sequences(samples[id(rollout)], batch, tokenizer)
-            facts = {"reward": episode.reward, "stop_reason": episode.stop_reason.value, "error": episode.error}
-            episodes.append(facts | {"sequences": sequences, "left_out": len(rollout.sequences) - len(sequences)})
-        task = group.episodes[0].task
-        self.log.add_group(step, {"level": task.level, "seed": task.seed, "episodes": episodes})
-
-    def _sequences(self, sample: Sample, batch: Batch, tokenizer: Any) -> list[dict[str, Any]]:
-        column = batch.spread(sample, sample.advantages, averages_each_sequence(self._config.actor_rollout_ref.actor))
-        described: list[dict[str, Any]] = []
-        total = 0
-        for sequence, values in zip(sample.rollout.sequences, column.values(), strict=True):
-            ids = sequence.prompt_ids + sequence.response_ids
-            total += len(ids)
-            if total > MAX_TOKENS and described:
-                break
-            advantages: list[float | None] = [None] * len(sequence.prompt_ids)
-            for is_trained, value in zip(sequence.mask, values.tolist(), strict=True):
-                advantages.append(round(value, 5) if is_trained else None)
-            texts = tokenizer.batch_decode([[token] for token in ids])
-            described.append({"ids": ids, "texts": texts, "advantages": advantages})
-        return described
+        if every and (step == 1 or step % every == 0):
+            by_share = averages_each_sequence(self._config.actor_rollout_ref.actor)
+            for line in TokenLog(batch, tokenizer, by_share).lines(groups, imitated):
+                self.log.add_group(step, line)
 
     def _groups(
         self, step: int, phase: str, groups: list[Group], no_signal: list[bool] | None = None

@@ -10,7 +10,8 @@ from minigrid_agentloop.data.demos import in_format
 from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.types import Episode, Policy, Reply
 from minigrid_agentloop.errors import RunError
-from minigrid_agentloop.evaluation.players import open_teacher
+from minigrid_agentloop.evaluation.players import open_policy, teacher_settings
+from minigrid_agentloop.evaluation.setup import choose_player
 from minigrid_agentloop.policies.bot import ADVICE, LOST, BotPolicy
 from minigrid_agentloop.policies.script import Script
 
@@ -30,7 +31,9 @@ class Replayer:
             return episodes, sum(episode.steps for episode in episodes)
 
         if self._teacher is None:
-            self._teacher = await self._open_until_exit.enter_async_context(open_teacher(self._settings))
+            settings = teacher_settings(self._settings)
+            opening = open_policy(choose_player(settings), settings, print)
+            self._teacher = await self._open_until_exit.enter_async_context(opening)
         taught = await asyncio.gather(*(self._hand_over(draft, *self._teacher) for draft in drafts))
         if all(episode.error not in (None, LOST) for episode in taught):
             raise RunError(f"The teacher finished none of a step's episodes. {taught[0].error}")

@@ -85,7 +85,7 @@ class EpisodeTrainer(PPOTrainer):
             self._recorder.notebooks(step, self._state)
 
         self._update(batch, metrics, timer)
-        self._recorder.tokens(step, batch, self.tokenizer)
+        self._recorder.tokens(step, batch, groups, imitated, self.tokenizer)
         self._step_metrics = metrics
         if self._is_validated_but_not_saved(step):  # it may turn out to be the best
             with timer("save_checkpoint"):

@@ -12,9 +12,11 @@ from minigrid_agentloop.client.remote import EnvServer
 from minigrid_agentloop.episode.play import Rules, play
 from minigrid_agentloop.episode.sequences import to_sequences
 from minigrid_agentloop.errors import ConfigError, RunError
+from minigrid_agentloop.launcher.checks.imitation import advice_without_signal
 from minigrid_agentloop.policies.random import RandomPolicy
 from minigrid_agentloop.rl import hindsight
 from minigrid_agentloop.rl.imitation import Imitation
+from minigrid_agentloop.rl.metrics import has_reached_its_target
 from minigrid_agentloop.rl.ways import Ways
 from minigrid_agentloop.server.levels import start_level
 from minigrid_agentloop.storage.hook_variables import HookVariables
@@ -187,3 +189,24 @@ def test_a_broken_imitation_function_stops_the_run(tmp_path, body, complaint):
 def test_a_shortcut_that_could_not_be_right_is_refused(sections, complaint):
     with pytest.raises(ConfigError, match=complaint):
         make_settings(imitation={"weights": {"shortcut": 1}}, **sections)
+
+
+@pytest.mark.parametrize(
+    ("sections", "override"),
+    [
+        ({"levels": ["DoorKey-8x8"]}, "weights.frontier=1 minigrid.imitation.weights.shortcut=1."),
+        ({"levels": ["PutNextLocal"], "env": {"actions": "skills"}}, "weights.hindsight=1."),
+        ({"levels": ["MemoryS7"]}, "weights.teacher=1."),
+        ({"prompt": {"format": "thought"}}, "weights.teacher=1."),
+        ({"attempts": {"count": 2}}, "minigrid.levels."),
+    ],
+)
+def test_a_run_without_signal_is_told_a_method_that_suits_it(sections, override):
+    assert advice_without_signal(make_settings(**sections)).endswith(override)
+
+
+@pytest.mark.parametrize(("rates", "reached"), [((1, 0.95), True), ((1, 0.9), False), ((), False)])
+def test_a_run_stops_when_every_level_is_at_its_target(rates, reached):
+    metrics = {f"val/level {number}/success": rate for number, rate in enumerate(rates)} | {"val/stop/success": 0.5}
+    assert has_reached_its_target(metrics, make_settings(stop_at=0.95)) == reached
+    assert not has_reached_its_target(metrics, make_settings())

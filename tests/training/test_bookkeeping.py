@@ -169,11 +169,11 @@ def test_progress_shows_each_new_step_once_across_a_resume(tmp_path, checkpoint)
 @pytest.mark.parametrize(("rewards", "warnings"), [([0] * 6, 2), ([0, 0, 1, 0, 0, 0], 0)])
 def test_a_run_in_which_nothing_succeeds_says_what_to_try(tmp_path, rewards, warnings):
     said = []
-    progress = Progress(tmp_path, ["A"], 6, verbose=False, say=said.append)
+    progress = Progress(tmp_path, ["A"], 6, verbose=False, say=said.append, advice="Try this.")
     for step, reward in enumerate(rewards, start=1):
         RunLog(tmp_path, 1).add_metrics(step, level_metrics("train", [[episode("A", reward)]], SETTINGS))
         progress.show_news()
-    assert "".join([*said, progress.summary()]).count("warm_start.sh), or add an easier level") == warnings
+    assert "".join([*said, progress.summary()]).count("Try this.") == warnings
 
 
 @pytest.mark.parametrize(

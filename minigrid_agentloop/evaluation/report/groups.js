@@ -1,6 +1,6 @@
 "use strict";
 // One training group, with its episodes side by side. Text from a model is only ever set as textContent.
-const groupKey = ({ run, step, seed }) => `${run}/${step}/${seed}`;
+const groupKey = ({ run, step, seed, imitation }) => [run, step, seed, ...(imitation ? [imitation] : [])].join("/");
 const groups = withChosen("group", JSON.parse(byId("group-data").textContent), groupKey);
 
 function element(tag, className, ...children) {
@@ -42,27 +42,29 @@ function showStretch(stretch, decimals) {
   return element("div", `said ${mean > 0 ? "up" : mean < 0 ? "down" : ""}`, advantage, ...text);
 }
 
-function showMember({ reward, stop_reason, error, sequences, left_out }, decimals) {
-  const heading = error ? `Error: ${error}` : `Reward ${reward.toFixed(decimals.reward)}, ${stop_reason.replace("_", " ")}`;
+function showMember({ reward, stop_reason, error, sequences, left_out }, decimals, role) {
+  const heading = error ? `Error: ${error}` : `Reward ${(reward ?? 0).toFixed(decimals.reward)}, ${stop_reason.replace("_", " ")}`;
   const showSequence = (sequence) => stretchesOf(sequence).map((stretch) => showStretch(stretch, decimals.advantage));
   const shown = sequences.map((sequence) => element("div", "sequence", ...showSequence(sequence)));
   const rest = left_out ? [element("p", "note", `Sequences that are left out: ${left_out}`)] : [];
-  return element("div", "member", element("h3", "", heading), ...shown, ...rest);
+  return element("div", "member", element("h3", "", role + heading), ...shown, ...rest);
 }
 
 const chosenGroup = () => groups[byId("group").selectedIndex];
 
 function showGroup() {
-  const { episodes } = chosenGroup();
+  const { episodes, imitation } = chosenGroup();
+  const roles = imitation ? ["Played. ", `Imitated by ${imitation}. `] : [];
   const replies = episodes.flatMap(({ sequences }) => sequences.flatMap(stretchesOf)).filter(({ trained }) => trained);
   const decimals = {
-    reward: decimalsFor(episodes.filter(({ error }) => !error).map(({ reward }) => reward)),
+    reward: decimalsFor(episodes.filter(({ error }) => !error).map(({ reward }) => reward ?? 0)),
     advantage: decimalsFor([0, Math.max(0, ...replies.map((reply) => Math.abs(meanAdvantage(reply)))) / 10]),
   };
-  byId("members").replaceChildren(...episodes.map((episode) => showMember(episode, decimals)));
+  byId("members").replaceChildren(...episodes.map((episode, at) => showMember(episode, decimals, roles[at] ?? "")));
 }
 
-const groupLabel = ({ run, step, level, seed }) => `${run}, step ${step}: ${level}, seed ${seed}`;
+const groupLabel = ({ run, step, level, seed, imitation }) =>
+  `${run}, step ${step}: ${level}, seed ${seed}${imitation ? `, ${imitation}` : ""}`;
 byId("group").append(...groups.map((group) => new Option(groupLabel(group), groupKey(group))));
 choose(byId("group"), place.get("group"));
 keepSwitch(byId("tokens"), "checked", "change");

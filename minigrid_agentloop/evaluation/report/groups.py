@@ -9,7 +9,7 @@ from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.storage.run_folder import GROUPS
 
 MAX_BYTES = 6_000_000
-MAX_OF_A_RUN = 6
+MAX_OF_A_RUN = 6  # steps
 
 
 def gather_groups(sources: list[Source]) -> list[dict[str, Any]]:
@@ -22,12 +22,15 @@ def gather_groups(sources: list[Source]) -> list[dict[str, Any]]:
             if size + own <= MAX_BYTES:
                 groups.append(group)
                 size += own
-    return sorted(groups, key=lambda group: (group["run"], group["step"]))
+    return sorted(groups, key=lambda group: (group["run"], group["step"], group.get("imitation", "")))
 
 
 def _spread_over(source: Source) -> list[dict[str, Any]]:
     path = source.folder / GROUPS
-    count = sum(1 for _ in read_jsonl(path)) if path.exists() else 0
-    wanted = {round(number * (count - 1) / (MAX_OF_A_RUN - 1)) for number in range(MAX_OF_A_RUN)}
-    found = [group for place, group in enumerate(read_jsonl(path)) if place in wanted] if count else []
+    if not path.exists():
+        return []
+    steps = sorted({group["step"] for group in read_jsonl(path)})
+    places = {round(number * (len(steps) - 1) / (MAX_OF_A_RUN - 1)) for number in range(MAX_OF_A_RUN)}
+    wanted = [step for place, step in enumerate(steps) if place in places]
+    found = [group for group in read_jsonl(path) if group["step"] in wanted]
     return [group | {"run": source.name, "seed": str(group["seed"])} for group in reversed(found)]

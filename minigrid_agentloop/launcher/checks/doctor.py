@@ -19,6 +19,7 @@ from minigrid_agentloop.errors import ConfigError, MinigridError
 from minigrid_agentloop.launcher.checks import machine
 from minigrid_agentloop.launcher.checks.cluster import check_cluster
 from minigrid_agentloop.launcher.checks.consistency import check_consistency
+from minigrid_agentloop.launcher.checks.imitation import check_imitation
 from minigrid_agentloop.launcher.checks.model_files import (
     ModelFacts,
     check_vllm_runs_on_a_cpu,
@@ -113,6 +114,8 @@ async def _examine_server(
         report("level", await probe.check_levels(server, settings.all_levels))
         await probe.check_variants(server, settings.attempts)
         report("seed", await probe.check_seeds(server, settings.levels[0], settings.prompt.example_commands))
+        if settings.imitation.active:
+            report("imitation", await check_imitation(server, settings))
 
         short = rules.with_limits(train_max_turns=_SAMPLE_TURNS)
         at_most = asyncio.Semaphore(16)
