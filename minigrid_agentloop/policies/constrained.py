@@ -37,7 +37,7 @@ async def choose(prompt: Prompt, prompt_format: PromptFormat, draw: Draw) -> Rep
         logprobs.append(table[token])
         allowed.append(tree.branches[ids])
         ids += (token,)
-    reply = codec.decode_reply(list(ids), logprobs)
+    reply = prompt_format.require_codec().decode_reply(list(ids), logprobs)
     probabilities = await tree.probabilities((), 1.0) | {actions[ids]: math.exp(sum(logprobs))}
     return replace(reply, allowed_ids=allowed, probabilities=probabilities)
 

@@ -140,7 +140,7 @@ def test_the_teacher_wins_from_where_the_student_stood_and_only_its_replies_are_
 
 def test_a_teacher_that_cannot_be_reached_stops_the_run(server_url):
     endpoint = {"policy": "openai", "model": "any", "base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}
-    with pytest.raises(RunError, match="teacher finished none.*endpoint failed"):
+    with pytest.raises(RunError, match=r"teacher finished none.*endpoint failed"):
         Study(server_url, "teacher", "GoToLocal", turns=4, eval=endpoint)
 
 
