@@ -88,6 +88,7 @@ def test_a_shortcut_wins_and_is_shorter_than_the_wins_that_it_comes_from(server_
     assert study.metrics["steps"] == sum(found.steps for found in study.found) < sum(fewest.values())
 
 
+@pytest.mark.slow
 def test_a_shortcut_that_the_server_does_not_confirm_is_dropped(server_url):
     """A state's hash does not say that the first half of a mission is done, so a way may skip that half."""
     study = Study(server_url, "shortcut", "GoToSeqS5R2", turns=60, tasks=12)
