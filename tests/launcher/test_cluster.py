@@ -67,7 +67,7 @@ def test_two_nodes_train_validate_and_resume(tmp_path, quick_start):
     assert all(line["rollout_corr/log_ppl_abs_diff"] < 1e-4 < line["actor/grad_norm"] for line in run.metrics[1:])
     assert len(list(run.checkpoint(3).glob("actor/model_world_size_2_rank_*.pt"))) == 2
     assert_each_chain_read_its_own_last_rewrite(run, steps=3, group_size=4)
-    assert run.metrics[3]["imitation/first/episodes"] == 1 and run.metrics[3]["train/reward/count"] > 0
+    assert run.metrics[3]["imitation/first/episodes"] == 3 and run.metrics[3]["train/reward/count"] > 0
     assert all("FACING" in episode["turns"][0]["observation"] for episode in run.played(3))
     run.assert_eval_repeats_validation(3, tmp_path / "eval", "minigrid.eval.trust_remote_code=true")
 

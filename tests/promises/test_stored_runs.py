@@ -103,14 +103,17 @@ def test_the_second_releases_run_needs_none_of_its_overrides_to_resume(tmp_path,
 
 
 @pytest.mark.slow
-def test_the_fine_tuning_resumes_and_ends_with_the_releases_weights(quick_children, capsys):
+def test_the_fine_tuning_resumes_where_the_release_was(quick_children, capsys):
     shutil.rmtree("sft/model")
     shutil.rmtree("sft/checkpoints/global_step_3")
     Path("sft/checkpoints/latest_checkpointed_iteration.txt").write_text("2")
     assert command("sft", "minigrid.sft.demos=demos", "minigrid.out_dir=sft") == 0
     assert "Resuming from step 2" in capsys.readouterr().out
+    losses = [load_metrics(root / "sft")["train/loss"].tolist() for root in (Path(), RELEASE)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    # The release took its last step at a rate of 0, and now that is 7.5e-4.
     ours, theirs = (load_file(root / "sft/model/model.safetensors") for root in (Path(), RELEASE))
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+    assert 1e-4 < max((ours[name] - theirs[name]).abs().max() for name in ours) < 1e-3
 
 
 @pytest.mark.slow
