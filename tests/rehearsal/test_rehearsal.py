@@ -135,12 +135,12 @@ def test_a_reply_that_ends_with_a_second_end_token_is_whole(l40s, tmp_path):
 
     model = shutil.copytree(l40s.out_dir / "tiny-model", tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(model)
-    first_tokens = [tokenizer.encode(action)[0] for action in ("turn left", "turn right", "go forward")]
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokenizer.eos_token_id, *first_tokens]}))
+    ends = [tokenizer.encode(action)[-1] for action in ("turn right", "go forward", "pickup", "toggle")]
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokenizer.eos_token_id, *ends]}))
     overrides = ["minigrid.eval.episodes=8", "minigrid.episode.max_turns=4", "minigrid.eval.temperature=1"]
     _, episodes = evaluate(tmp_path / "eval", f"minigrid.eval.model={model}", SHORT_PROMPT, *overrides)
-    ended_at_once = [turn for episode in episodes for turn in episode["turns"] if turn["reply"] == ""]
-    assert len(ended_at_once) > 4 and not any(turn["cut_off"] for turn in ended_at_once)
+    ended_early = [turn for episode in episodes for turn in episode["turns"] if turn["reply"] in ("", "turn", "go")]
+    assert len(ended_early) > 4 and not any(turn["cut_off"] for turn in ended_early)
 
 
 @pytest.mark.long
