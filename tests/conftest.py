@@ -13,6 +13,7 @@ import pytest
 
 from minigrid_agentloop.config import compose
 from tests.support.forking import forked_workers, stand_in_of
+from tests.support.quick_servers import forked_servers
 from tests.support.servers import bundled_server
 
 if find_spec("hypothesis"):  # tests/gpu runs without it
@@ -68,6 +69,12 @@ def each_config_is_composed_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compose, "_compose", cached)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers_start_quickly():
+    with forked_servers():
         yield
 
 

@@ -17,7 +17,7 @@ from minigrid_agentloop.storage.run_folder import check_same_run, claim, describ
 A = "actor_rollout_ref"
 FOR_ALL = """
     out_dir  env.url  env.token_env  env.allow_ignored  *timeout  log.*  play.*  export.*  max_logprob_gap
-    max_open_episodes  check_memory_fit  share_prefixes  single_pass
+    max_open_episodes  check_memory_fit  share_prefixes  single_pass  stop_at
 """
 OF_TRAINING = """
     val_levels  skip_no_signal  max_refills  credit.*  imitation.*  curriculum.*  rows.*  attempts.discount

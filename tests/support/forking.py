@@ -7,9 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from minigrid_agentloop.launcher import forking
+from tests.support.servers import ROOT
 
 PRELOADED = (
     *forking.PRELOADED,
+    "tests.support.quick_servers",
     *("verl.trainer.sft_trainer", "transformers.models.llama.modeling_llama"),
     *(
         "minigrid_agentloop.cli.supervise",
@@ -28,6 +30,7 @@ PRELOADED_FOR_VLLM = (
 ENVIRONMENT = {
     **{"VERL_PLATFORM": "cpu", "MINIGRID_VLLM_ON_CPU": "1", "OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1"},
     **{"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_LOGGING_LEVEL": "WARN"},
+    "PYTHONPATH": str(ROOT),
 }
 
 
