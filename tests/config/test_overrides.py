@@ -186,6 +186,7 @@ def test_a_launcher_runs_what_its_recipe_says(script, recipe):
     listed = re.findall(r"#   ([\w.]+=\S+)$", (ROOT / f"launch/grpo_{script}.sh").read_text(), re.MULTILINE)
     assert len(listed) >= 3 and set(listed) <= {word.lower() for word in words}
     launched, plain = load_config(words[5:]).resolved(), resolve([f"recipe={recipe}"]).resolved()
+    assert launched[A]["rollout"]["engine_kwargs"]["vllm"].pop("language_model_only", False) == (script != "cpu")
     for each in (launched, plain):
         del each["ray_kwargs"], each[A]["model"]["path"], each[A]["rollout"]["prometheus"], each["critic"]["model"]
     assert launched == plain
