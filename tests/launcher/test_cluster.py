@@ -49,6 +49,7 @@ def cluster_run(folder, env, *overrides):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_train_validate_and_resume(tmp_path, quick_start):
     memory = ["memory=branch", "minigrid.attempts.count=2", "minigrid.attempts.carry=both"]
     (tmp_path / "own.py").write_text("first = lambda groups: groups[0][:1]\nshout = lambda seen: seen.text.upper()")

@@ -13,6 +13,7 @@ GAP = "train/logprob_gap"
 SPLIT = ["minigrid.context.max_turns=2", "minigrid.context.keep_turns=1"]
 
 
+@pytest.mark.long
 def test_pictures_and_tool_calls_go_through_every_stage(tmp_path, quick_start, quick_children):
     demos, sft, exported = (tmp_path / name for name in ("demos", "sft", "exported"))
     game = ["minigrid.levels=GoToObjS4", "minigrid.env.view=image", "minigrid.prompt.format=tool"]

@@ -341,8 +341,9 @@ def test_failed_episodes_and_lone_survivors_are_not_trained_on(tmp_path, server_
     assert "held-out PickupLoc" in run.output and "train/PickupLoc/episodes" not in line
 
 
+@pytest.mark.long
 def test_wordle_trains_by_config_alone(tmp_path, quick_start):
-    """With all weights, a critic and a sampler of its own, which no other run in CI has."""
+    """With all weights, a critic and a sampler of its own, which no other CPU run has."""
     with other_server("wordle") as server:
         overrides = ["game=wordle", f"minigrid.env.url={server.url}", "trainer.total_training_steps=2"]
         overrides += ["algorithm.adv_estimator=gae", "trainer.v1.trainer_mode=separate_async"]
