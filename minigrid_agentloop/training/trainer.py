@@ -56,6 +56,10 @@ from minigrid_agentloop.training.samples import add_gae, choose_samples, usable_
 
 
 class EpisodeTrainer(PPOTrainer):
+    _state: RolloutState
+    _workers: Workers
+    _rollouts: Rollouts
+
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
         step = self.global_steps
         timer = partial(marked_timer, timing_raw=timing_raw)
