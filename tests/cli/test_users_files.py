@@ -42,6 +42,7 @@ def test_a_file_of_the_users_is_not_written_over(name, server_url, capsys):
         (f"{HEADER}levels: PickupLoc", "Did you mean minigrid.levels"),
     ],
 )
+@pytest.mark.slow
 def test_an_experiment_that_would_change_nothing_is_refused(tmp_path, text, complaint):
     configs = shutil.copytree(CONFIG_DIR, tmp_path / "configs")
     (configs / "experiment/mine.yaml").write_text(text)

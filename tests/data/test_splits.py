@@ -60,6 +60,7 @@ async def held_out(server, player, level, split, count, **more):
 
 
 @pytest.mark.parametrize("level", IS_SMALL)
+@pytest.mark.slow
 async def test_the_splits_are_apart_and_fair(server, level):
     stock = fmean(look_at(level, seed)[1] for seed in range(200))
     drawn = {}

@@ -48,6 +48,7 @@ def test_the_script_writes_a_file_for_each_level_and_split(tmp_path):
         assert set(pd.read_parquet(task_file(tmp_path, level, "val"))["data_source"]) == {level}
 
 
+@pytest.mark.slow
 async def test_tasks_are_deterministic_and_only_stale_ones_are_rewritten(server_url, tmp_path):
     train, val = (task_file(tmp_path / "a", "GoToObj", split) for split in SPLITS)
     for folder in ("a", "b"):
@@ -64,6 +65,7 @@ async def test_tasks_are_deterministic_and_only_stale_ones_are_rewritten(server_
 
 
 @pytest.mark.parametrize("tool", ["pandas", "pyarrow"])
+@pytest.mark.slow
 async def test_an_edited_file_is_used_and_never_written_over(server_url, tmp_path, capsys, tool):
     await prepare(server_url, tmp_path, "GoToLocal", 6, 2)
     path = task_file(tmp_path, "GoToLocal", "train")

@@ -132,6 +132,7 @@ async def test_what_writes_replies_uses_the_examples_or_is_refused(server_url):
 
 @pytest.mark.parametrize("key", ["parser", "observation"])
 @pytest.mark.parametrize("role", [Role.INHERITED, Role.EXPORTED, Role.WARM_START, Role.FROM_DEMOS])
+@pytest.mark.slow
 def test_a_stored_hook_is_neither_run_nor_left_out_unasked(key, role):
     settings = make_settings(prompt={key: "/gone/theirs.py:own"})
     stored = {"command": "train", "minigrid": settings.model_dump(mode="json")}

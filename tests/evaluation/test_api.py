@@ -78,6 +78,7 @@ def test_the_functions_own_exception_reaches_the_caller(at, fault):
         ((wanderer, "GoToObj"), ["minigrid.levels=GoTo"], "Use the function's arguments"),
     ],
 )
+@pytest.mark.slow
 def test_bad_arguments(at, arguments, overrides, complaint):
     with pytest.raises(mg.MinigridError, match=complaint):
         mg.evaluate(*arguments, overrides=[*at, *overrides])

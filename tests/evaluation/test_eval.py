@@ -20,6 +20,7 @@ def at(server_url, monkeypatch):
 
 
 @pytest.mark.parametrize("wording", ["minigrid.prompt.format=action", "minigrid.prompt.format=thought"])
+@pytest.mark.slow
 def test_the_bot_and_its_summary(tmp_path, at, capsys, wording):
     levels, episodes = evaluate(tmp_path, at, BOT, wording, "minigrid.levels=balrog", "minigrid.eval.episodes=4")
     expected = {(name, seed) for name in levels for seed in first_seeds(name, "val", 4)}
@@ -53,6 +54,7 @@ def test_the_bot_plays_classic_levels_and_a_shared_name_is_spelled_out(tmp_path,
     assert "KeyCorridorS3R1 means BabyAI-KeyCorridorS3R1-v0." in said and said.count(" means ") == 1
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_plays_only_what_is_missing(tmp_path, at, capsys):
     overrides = (
         at,
@@ -105,6 +107,7 @@ def test_eval_and_report_need_neither_torch_nor_verl(tmp_path):
     assert "100%" in (tmp_path / "runs/eval_bot_GoToRedBall_seed0/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_person_plays_and_sees_what_the_model_would(tmp_path, at, capsys, monkeypatch):
     typed = iter(["w", "fly", "Go forward!", "d", "w", "w"])
     monkeypatch.setattr("builtins.input", lambda prompt: next(typed))

@@ -136,6 +136,7 @@ def test_a_validation_is_never_titled_as_a_test(tmp_path):
         ({"eval": {"episodes": 20}}, []),
     ],
 )
+@pytest.mark.slow
 def test_random_play_is_drawn_beside_curves_of_the_same_game(tmp_path, monkeypatch, changes, heights):
     write_run(tmp_path / "run", 0, (0, 1))
     config = yaml.load(CONFIGS["train"], yaml.CSafeLoader)

@@ -60,6 +60,7 @@ def trained(tmp_path, family, targets):
 
 
 @pytest.mark.parametrize(("family", "targets"), ADAPTERS)
+@pytest.mark.slow
 async def test_each_way_to_use_a_checkpoint_gives_base_plus_adapter(family, targets, tmp_path):
     adapted = trained(tmp_path, family, targets)
     base = str(tmp_path / "base")

@@ -115,6 +115,7 @@ async def test_a_huge_message_closes_only_its_own_socket(server_url):
     assert httpx.post(f"{server_url}/reset", content=b" " * 70_000, trust_env=False).status_code == 413
 
 
+@pytest.mark.slow
 async def test_a_token_guards_every_route_but_health():
     with bundled_server("--token-env=SECRET", env={"SECRET": "sesame"}) as server, httpx.Client(trust_env=False) as web:
         assert web.get(f"{server.url}/health").status_code == 200
@@ -157,6 +158,7 @@ async def test_sigterm_lets_episodes_finish(workers):
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_workers_do_not_outlive_a_killed_server():
     with bundled_server("--workers=2") as server:
         workers = psutil.Process(server.process.pid).children()
@@ -165,6 +167,7 @@ def test_workers_do_not_outlive_a_killed_server():
 
 
 @pytest.mark.parametrize(("flags", "warns"), [([], False), (["--host=0.0.0.0"], True)])
+@pytest.mark.slow
 def test_it_listens_on_loopback_and_warns_beyond_it(flags, warns):
     command = [sys.executable, "-m", "minigrid_agentloop", "serve", "--port=0", "--stop-with-stdin", *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
