@@ -22,7 +22,7 @@ A = "actor_rollout_ref"
 def with_methods(tmp_path_factory, quick_start):
     """One update with the examples' estimator and imitation. It is then resumed for another."""
     overrides = [
-        *("minigrid.levels=GoToObjS4", f"{A}.actor.ppo_mini_batch_size=4"),
+        *("minigrid.levels=GoToObjS4", "minigrid.episode.train_max_turns=16", f"{A}.actor.ppo_mini_batch_size=4"),
         f"{A}.rollout.temperature=0.5",  # at 1 some replies are garbled, and their text does not give back their tokens
         f"{A}.actor.optim.clip_grad=1e6",
         f"minigrid.credit.function={ROOT}/examples/turn_credit.py:credit",
