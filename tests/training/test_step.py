@@ -1,13 +1,13 @@
 """The training step in real runs: the examples' methods, stale groups, a dead worker, and that it learns."""
 
 import asyncio
-import json
 from collections import defaultdict
 from statistics import fmean
 
 import pytest
 import torch
 
+from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.models.shards import read_weights
 from tests.support.gradients import gradient
 from tests.support.proxy import Proxy
@@ -77,7 +77,7 @@ def test_the_gradient_is_the_estimators_mean_plus_the_weight_times_the_imitation
 
 def test_a_resume_keeps_what_the_estimator_has_counted(with_methods):
     run = with_methods
-    group = json.loads((run.out_dir / "groups.jsonl").read_text().splitlines()[1])
+    group = next(group for group in read_jsonl(run.out_dir / "groups.jsonl") if group["step"] == 2)
     logged = [each["advantages"][-1] for member in group["episodes"] for each in member["sequences"]]
     wanted = [value for _, weights in credit_on_paper(run.played(1) + run.played(2))[16:20] for value in weights]
     logged, wanted = torch.tensor(logged), torch.tensor(wanted)
