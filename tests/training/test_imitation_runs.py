@@ -25,7 +25,8 @@ def assert_each_method_was_trained_on(run):
     for method in METHODS:
         for count in ("found", "steps", "tokens"):
             assert sum(line[f"imitation/{method}/{count}"] for line in lines) > 0, (method, count)
-    assert all(line["train/logprob_gap"] < 1e-4 < line["actor/grad_norm"] for line in lines)
+    gaps = [line["train/logprob_gap"] for line in lines if "train/logprob_gap" in line]  # a stale batch has none
+    assert max(gaps) < 1e-4 < min(line["actor/grad_norm"] for line in lines)
 
 
 @pytest.fixture(scope="module")
