@@ -1,5 +1,5 @@
 # @package _global_
-# From no demonstration, the tiny model learns to fetch a key, unlock a door and reach the goal:  bash launch/grpo_cpu.sh experiment=doorkey
+# From no demonstration, the tiny model learns DoorKey-8x8:  bash launch/grpo_cpu.sh experiment=doorkey
 minigrid:
   levels: DoorKey-8x8
   stop_at: 0.98
@@ -15,6 +15,7 @@ minigrid:
   eval:
     split: test
     episodes: 100
+    temperature: 1.0 # as in validation: with no history, a greedy policy can loop
 
 actor_rollout_ref:
   model:

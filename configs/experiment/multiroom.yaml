@@ -14,6 +14,7 @@ minigrid:
   eval:
     split: test
     episodes: 100
+    temperature: 1.0 # as in validation: with no history, a greedy policy can loop
 
 actor_rollout_ref:
   model:
