@@ -31,7 +31,7 @@ from minigrid_agentloop.training import prefix_tree
 from minigrid_agentloop.training.checkpoint_manager import CheckpointManager
 from minigrid_agentloop.training.packing import PackingTrial, alike_in_length
 from minigrid_agentloop.training.patches import POSITION_ROWS  # importing applies the patches
-from minigrid_agentloop.training.scoring import ScoredPositions, entropy
+from minigrid_agentloop.training.scoring import ScoredPositions, entropy, unclipped_where_imitated
 from minigrid_agentloop.training.signals import COMPUTED_TOKENS, IMITATED, ROW, SCORES, SHARE_PREFIXES, SINGLE_PASS
 
 
@@ -213,7 +213,8 @@ class Engine(FSDPEngineWithLMHead):
         if get_non_tensor_data(micro_batch, SINGLE_PASS, default=False):
             self.take_as_old_log_probs(micro_batch, columns["log_probs"].detach(), distributions.detach())
         elif IMITATED in micro_batch:
-            _keep_from_clipping(micro_batch, columns["log_probs"].detach())
+            given = (micro_batch[name] for name in ("old_log_probs", "loss_mask", IMITATED))
+            micro_batch["old_log_probs"] = unclipped_where_imitated(*given, columns["log_probs"].detach())
         offsets = micro_batch["input_ids"].offsets()
         return {name: nested_tensor_from_jagged(scored.spread(values), offsets) for name, values in columns.items()}
 
@@ -262,15 +263,6 @@ def rows_of(nested: torch.Tensor) -> list[list[int]]:
     """`unbind` would go through Python for each row."""
     values = nested.values().tolist()
     return [values[start:end] for start, end in pairwise(nested.offsets().tolist())]
-
-
-def _keep_from_clipping(micro_batch: Any, log_probs: torch.Tensor) -> None:
-    """With a ratio of 1, what is imitated gives cross-entropy's gradient in the later mini-batches too."""
-    mask = micro_batch["loss_mask"]
-    lengths = mask.offsets().diff()
-    present = log_probs.new_zeros(len(mask.values())).masked_scatter(mask.values().bool(), log_probs)
-    old = torch.where(micro_batch[IMITATED].repeat_interleave(lengths), present, micro_batch["old_log_probs"].values())
-    micro_batch["old_log_probs"] = nested_tensor_from_jagged(old, mask.offsets(), max_seqlen=int(lengths.max()))
 
 
 def _allowed_ids(micro_batch: Any) -> dict[tuple[int, int], list[int]]:

@@ -102,3 +102,16 @@ class ScoredPositions:
 
 def entropy(distributions: torch.Tensor) -> torch.Tensor:
     return -(distributions.exp() * distributions).sum(-1)
+
+
+def unclipped_where_imitated(
+    old_log_probs: torch.Tensor, mask: torch.Tensor, is_imitated: torch.Tensor, log_probs: torch.Tensor
+) -> torch.Tensor:
+    """Put the present log-probs of the trained tokens in place of the old ones, in the rows that are imitated.
+
+    With a ratio of 1, those rows give cross-entropy's gradient in the later mini-batches too.
+    """
+    lengths = mask.offsets().diff()
+    present = log_probs.new_zeros(len(mask.values())).masked_scatter(mask.values().bool(), log_probs)
+    values = torch.where(is_imitated.repeat_interleave(lengths), present, old_log_probs.values())
+    return torch.nested.nested_tensor_from_jagged(values, mask.offsets(), max_seqlen=int(lengths.max()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+import torch
 
 from minigrid_agentloop import StopReason, Task
 from minigrid_agentloop.client.remote import EnvServer
@@ -21,6 +22,7 @@ from minigrid_agentloop.rl.ways import Ways
 from minigrid_agentloop.server.levels import start_level
 from minigrid_agentloop.storage.hook_variables import HookVariables
 from minigrid_agentloop.training.replayer import Replayer
+from minigrid_agentloop.training.scoring import unclipped_where_imitated
 from tests.support.credit import episode
 from tests.support.playing import make_settings
 from tests.support.servers import ROOT, free_port
@@ -211,3 +213,13 @@ def test_a_run_stops_when_every_level_is_at_its_target(rates, reached):
     metrics = {f"val/level {number}/success": rate for number, rate in enumerate(rates)} | {"val/stop/success": 0.5}
     assert has_reached_its_target(metrics, make_settings(stop_at=0.95)) == reached
     assert not has_reached_its_target(metrics, make_settings())
+
+
+def test_only_imitated_rows_escape_the_clip():
+    def rows(*values):
+        return torch.nested.as_nested_tensor([torch.tensor(row) for row in values], layout=torch.jagged)
+
+    old = rows([-1.0, -2.0], [-3.0, 0.0, -4.0], [-5.0])
+    present = torch.tensor([-0.5, -0.25, -0.125, -0.75, -1.5])
+    result = unclipped_where_imitated(old, rows([1, 1], [1, 0, 1], [1]), torch.tensor([False, True, False]), present)
+    assert [row.tolist() for row in result.unbind()] == [[-1, -2], [-0.125, 0, -0.75], [-5]]
