@@ -213,8 +213,12 @@ class Engine(FSDPEngineWithLMHead):
         if get_non_tensor_data(micro_batch, SINGLE_PASS, default=False):
             self.take_as_old_log_probs(micro_batch, columns["log_probs"].detach(), distributions.detach())
         elif IMITATED in micro_batch:
-            given = (micro_batch[name] for name in ("old_log_probs", "loss_mask", IMITATED))
-            micro_batch["old_log_probs"] = unclipped_where_imitated(*given, columns["log_probs"].detach())
+            micro_batch["old_log_probs"] = unclipped_where_imitated(
+                micro_batch["old_log_probs"],
+                micro_batch["loss_mask"],
+                micro_batch[IMITATED],
+                columns["log_probs"].detach(),
+            )
         offsets = micro_batch["input_ids"].offsets()
         return {name: nested_tensor_from_jagged(scored.spread(values), offsets) for name, values in columns.items()}
 
