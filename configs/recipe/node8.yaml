@@ -28,11 +28,6 @@ actor_rollout_ref:
     agent:
       num_workers: 8
 
-transfer_queue:
-  backend:
-    SimpleStorage:
-      num_data_storage_units: 2
-
 trainer:
   n_gpus_per_node: 8
   total_training_steps: 200

@@ -1,178 +1,152 @@
-"""A step's sequences as rows of verl's queue, from which the training workers read their columns."""
+"""A step's sequences as the tensors that verl's training workers read.
 
-from dataclasses import replace
-from statistics import fmean
+They go to the workers directly. verl's queue would serialize each row of each column on its own, for every pass, which
+takes longer than the passes do when a step has thousands of short sequences.
+"""
+
 from typing import Any
-from uuid import uuid4
 
 import torch
-import transfer_queue as tq
-from tensordict import TensorDict
-from torch.nn.utils.rnn import pad_sequence
-from verl import DataProto
-from verl.trainer.ppo.core_algos import agg_loss
-from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
-from verl.utils.debug.metrics import calculate_debug_metrics
-from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+from tensordict import NonTensorStack, TensorDict
+from torch.nested import nested_tensor_from_jagged
+from verl.trainer.ppo.padding_utils import SYNTHETIC_PADDING_SEQ_LEN, build_padding_position_ids
+from verl.utils.seqlen_balancing import calculate_workload, get_seqlen_balanced_partitions, log_seqlen_unbalance
+from verl.utils.tensordict_utils import assign_non_tensor_data, nested_tensor_from_tensor_list
 
 from minigrid_agentloop.episode.sequences import TokenSequence
 from minigrid_agentloop.errors import RunError
-from minigrid_agentloop.rl.agreement import LOGPROB_GAP
+from minigrid_agentloop.rl.batching import deal_sequences
 from minigrid_agentloop.training.samples import Sample
-from minigrid_agentloop.training.signals import IMITATED, ROW
+from minigrid_agentloop.training.signals import ALLOWED_IDS, IMITATED, ROW
 
-Column = dict[str, torch.Tensor]  # by a sequence's key, a value for each token of its response
-PARTITION = "train"
-_PADDING_MASK = torch.zeros(1, dtype=torch.long)  # of a row that verl adds to fill the batch
+Column = torch.Tensor  # (rows, tokens of the longest response), with 0 after each response's end
 
 
 class Batch:
-    """`meta` is what verl knows of it: the rows' order, with any padding."""
+    """A row is a sequence. Columns have the rows in the samples' order, whatever order the workers get them in."""
 
-    def __init__(self, samples: list[Sample], step: int) -> None:
+    def __init__(self, samples: list[Sample]) -> None:
         self.samples = samples
-        self._step = step
-        self.keys: dict[Sample, list[str]] = {}
-        self._rows: dict[str, dict[str, Any]] = {}
-        tags = []
-        name = uuid4().hex
-        for number, sample in enumerate(samples):
-            self.keys[sample] = []
-            versions = sample.rollout.version_range(default=step - 1)
-            for index, sequence in enumerate(sample.rollout.sequences):
-                key = f"{name}_{number}_{index}"
-                self.keys[sample].append(key)
-                self._rows[key] = _row(sequence, sample) | {"uid": f"{name}_{number}"}
-                tags.append({"seq_len": len(self._rows[key]["input_ids"]), **versions})
-        self.masks = self._column("loss_mask")
-        self.meta = tq.KVBatchMeta(partition_id=PARTITION, keys=list(self._rows), tags=tags)
-        self.written = list(next(iter(self._rows.values())))  # the names of the columns
+        self.sequences: list[TokenSequence] = []
+        self.rows: dict[Sample, slice] = {}
+        for sample in samples:
+            start = len(self.sequences)
+            self.sequences += sample.rollout.sequences
+            self.rows[sample] = slice(start, len(self.sequences))
+        self.prompt_lengths = torch.tensor([len(sequence.prompt_ids) for sequence in self.sequences])
+        self.response_lengths = torch.tensor([len(sequence.mask) for sequence in self.sequences])
+        self._is_response = torch.arange(int(self.response_lengths.max())) < self.response_lengths[:, None]
+        self.mask = self.column([sequence.mask for sequence in self.sequences], torch.long)
+        self.is_imitated = self.for_each_row([sample.group is None for sample in samples])
+        self.columns: dict[str, Column] = {"response_mask": self.mask}  # those that the loss reads
+        self._dealt = list(enumerate(self.sequences))
 
-    def store(self) -> None:
-        tq.kv_batch_put(self.meta.keys, PARTITION, list_of_dict_to_tensordict(list(self._rows.values())))
+    def column(self, rows: list[list[Any]], dtype: torch.dtype = torch.float32) -> Column:
+        values = torch.tensor([value for row in rows for value in row], dtype=dtype)
+        return values.new_zeros(self._is_response.shape).masked_scatter(self._is_response, values)
 
-    def select(self, columns: list[str], **options: Any) -> Any:
-        """What a pass is given. verl cuts each column anew for every micro-batch, so it gets no more than it needs."""
-        return replace(self.meta, fields=[name for name in columns if name in self.written], extra_info=options)
+    def for_each_row(self, by_sample: list[Any]) -> torch.Tensor:
+        counts = [len(sample.rollout.sequences) for sample in self.samples]
+        return torch.tensor(by_sample).repeat_interleave(torch.tensor(counts), dim=0)
 
-    def read(self, *names: str) -> list[Column]:
-        """What a forward pass has left, which has a value at each token for the token after it."""
-        stored = tq.kv_batch_get(list(self._rows), PARTITION, select_fields=list(names))
-        columns = []
-        for name in names:
-            rows = zip(self.masks.items(), stored[name].unbind(), strict=True)
-            columns.append({key: row[-len(mask) - 1 : -1] for (key, mask), row in rows})
-        return columns
+    def spread(self, by_sample: list[torch.Tensor]) -> Column:
+        """Lay each episode's values over its trained tokens: [5, 6, 7] and the mask [1, 1, 0, 1] give [5, 6, 0, 7]."""
+        for sample, values in zip(self.samples, by_sample, strict=True):
+            count = sample.rollout.trained_tokens
+            if count != len(values):
+                raise RunError(f"An episode's sequences hold {count} trained tokens, and its record {len(values)}.")
+        return self.on_trained_tokens(torch.cat(by_sample))
 
-    def write(self, columns: dict[str, Column]) -> None:
-        """A row that a column lacks gets its mask: 0 for padding, and 1 for the tokens that are imitated."""
-        self.numbered_keys = list(self.meta.keys)
-        fields = {ROW: torch.arange(len(self.numbered_keys))}
-        imitated = {key for sample in self.samples if not sample.group for key in self.keys[sample]}
-        if imitated:
-            fields[IMITATED] = torch.tensor([key in imitated for key in self.numbered_keys])
-        for name, column in columns.items():
-            dtype = next(iter(column.values())).dtype  # the queue drops a write that changes a column's type
-            rows = [column.get(key, self.masks.get(key, _PADDING_MASK)).to(dtype) for key in self.numbered_keys]
-            fields[name] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
-        tq.kv_batch_put(self.numbered_keys, PARTITION, TensorDict(fields, batch_size=len(self.numbered_keys)))
-        self.written += fields
+    def on_trained_tokens(self, values: torch.Tensor) -> Column:
+        return torch.zeros(self.mask.shape).masked_scatter(self.mask.bool(), values.float())
 
-    def spread(self, sample: Sample, by_token: torch.Tensor, by_share: bool = False) -> Column:
-        """Lay an episode's values over its sequences' trained tokens: [5, 6, 7] and [1, 1, 0, 1] give [5, 6, 0, 7].
-
-        Where verl averages within each sequence, `by_share` makes every episode weigh the same, however it is cut.
-        """
-        counts = [sum(sequence.mask) for sequence in sample.rollout.sequences]
-        if sum(counts) != len(by_token):
-            raise RunError(f"An episode's sequences hold {sum(counts)} trained tokens, and its record {len(by_token)}.")
-        column = {}
-        for key, piece in zip(self.keys[sample], by_token.split(counts), strict=True):
-            if by_share:
-                piece = len(piece) / len(by_token) * piece
-            column[key] = self.on_trained_tokens(key, piece)
-        return column
-
-    def on_trained_tokens(self, key: str, values: torch.Tensor) -> torch.Tensor:
-        return torch.zeros(len(self.masks[key])).masked_scatter(self.masks[key].bool(), values)
-
-    def gather(self, sample: Sample, column: Column) -> torch.Tensor:
+    def gather(self, column: Column) -> list[torch.Tensor]:
         """The reverse of `spread`."""
-        return torch.cat([column[key][self.masks[key].bool()] for key in self.keys[sample]]).float()
+        return list(column[self.mask.bool()].split([sample.rollout.trained_tokens for sample in self.samples]))
 
-    def advantages(self, by_share: bool) -> dict[str, Column]:
-        """With the returns, which verl's metrics read even where there is no critic."""
-        advantages: Column = {}
-        returns: Column = {}
-        for sample in self.samples:
-            advantages |= self.spread(sample, sample.advantages, by_share)
-            if sample.returns is not None:
-                returns |= self.spread(sample, sample.returns)
-        return {"advantages": advantages, "returns": returns or advantages}
+    def advantages(self, by_share: bool) -> Column:
+        """Where verl averages within each sequence, `by_share` makes all episodes weigh alike, however they are cut."""
+        column = self.spread([sample.advantages for sample in self.samples])
+        if not by_share:
+            return column
+        of_episode = self.for_each_row([sample.rollout.trained_tokens for sample in self.samples])
+        return (self.mask.sum(1) / of_episode)[:, None] * column
 
     def samplers_log_probs(self) -> Column:
-        return self._column("rollout_log_probs")
+        return self.column([sequence.logprobs for sequence in self.sequences])
 
-    def compare_with_the_sampler(
-        self, log_probs: Column, entropies: Column, config: Any, metrics: dict[str, Any]
-    ) -> dict[str, Column]:
-        """Add to `metrics`, and return the columns of verl's rollout correction. No sampler said what is imitated."""
-        played = [sample for sample in self.samples if sample.group]
-        keys = [key for sample in played for key in self.keys[sample]]
-        columns = {"old_log_probs": log_probs, "response_mask": self.masks, "entropy": entropies}
-        columns |= {name: self._column(name) for name in ("responses", "rollout_log_probs")}
-        padded = {name: pad_sequence([column[key] for key in keys], True) for name, column in columns.items()}
+    def deal(self, ranks: int, mini_batches: int, end_id: int) -> dict[str, float]:
+        """Give each rank and mini-batch as many rows, and each rank as much work. Return verl's metrics of that."""
+        count = len(self.sequences)
+        sequences = self.sequences + [_filler(self.sequences[0], end_id)] * (-count % (ranks * mini_batches))
+        lengths = [len(sequence.prompt_ids) + len(sequence.response_ids) for sequence in sequences]
+        shares = [list(range(len(sequences)))]
+        if ranks > 1:
+            shares = get_seqlen_balanced_partitions(calculate_workload(torch.tensor(lengths)), ranks, equal_size=True)
+        rows = [row for share in shares for row in share]
+        order = deal_sequences([row >= count for row in rows], ranks, mini_batches)
+        self._dealt = [(rows[place], sequences[rows[place]]) for place in order]
+        return log_seqlen_unbalance(lengths, shares, "global_seqlen")
 
-        actor = config.actor_rollout_ref.actor
-        aggregation = {"loss_agg_mode": actor.loss_agg_mode, "loss_scale_factor": actor.loss_scale_factor}
-        metrics["actor/entropy"] = agg_loss(padded["entropy"], padded["response_mask"], **aggregation).item()
-        if not config.actor_rollout_ref.rollout.calculate_log_probs:
-            return {}
-        metrics.update(calculate_debug_metrics(DataProto.from_dict(padded)))
-        correction = config.algorithm.get("rollout_correction")
-        if not correction:
-            return {}
-        metrics.update(self._logprob_gap(played, log_probs))
-        corrected, found = compute_rollout_correction_and_add_to_batch(DataProto.from_dict(padded), correction)
-        metrics.update(found)
-        changed = {}
-        for name, setting in (("rollout_is_weights", "rollout_is"), ("response_mask", "rollout_rs")):
-            if correction.get(setting):
-                rows = zip(keys, corrected.batch[name], strict=True)
-                changed[name] = {key: row[: len(self.masks[key])] for key, row in rows}
-        return changed
+    def for_the_model(self, **options: Any) -> TensorDict:
+        """What a forward pass reads. verl cuts each field anew for every micro-batch, so it gets no more than that."""
+        sequences = [sequence for _, sequence in self._dealt]
+        token_ids = [sequence.prompt_ids + sequence.response_ids for sequence in sequences]
+        fields = {
+            ROW: self._order,
+            "input_ids": _nested(token_ids),
+            "loss_mask": _nested([sequence.mask for sequence in sequences]),
+        }
+        if sequences[0].vision_inputs:
+            inputs = [sequence.vision_inputs for sequence in sequences]
+            fields["position_ids"] = nested_tensor_from_tensor_list([each["position_ids"] for each in inputs])
+            fields["multi_modal_inputs"] = NonTensorStack(*(each["multi_modal_inputs"] for each in inputs))
+        else:
+            fields["position_ids"] = _nested([range(len(ids)) for ids in token_ids])
+        data = TensorDict(fields, batch_size=len(sequences))
+        options[ALLOWED_IDS] = {row: sequence.allowed_ids for row, sequence in self._dealt if sequence.allowed_ids}
+        for name, value in options.items():
+            assign_non_tensor_data(data, name, value)
+        return data
 
-    def _logprob_gap(self, played: list[Sample], log_probs: Column) -> dict[str, float]:
-        """Over the tokens that the present weights sampled, if there are any."""
-        gaps = []
-        for sample in played:
-            is_fresh = [float(oldest >= self._step - 1) for oldest, _ in sample.rollout.versions]
-            by_token = sample.by_token(is_fresh) if is_fresh else torch.ones(sample.rollout.trained_tokens)
-            for key, fresh in self.spread(sample, by_token).items():
-                if fresh.any():
-                    differences = log_probs[key] - self._rows[key]["rollout_log_probs"]
-                    gaps.append(differences[fresh.bool()].mean().abs().item())
-        return {LOGPROB_GAP: fmean(gaps)} if gaps else {}
+    def for_the_loss(self, **options: Any) -> TensorDict:
+        data = self.for_the_model(**options)
+        data["prompts"] = _nested([sequence.prompt_ids for _, sequence in self._dealt])
+        data["responses"] = _nested([sequence.response_ids for _, sequence in self._dealt])
+        if self.is_imitated.any():
+            data[IMITATED] = self._in_order(self.is_imitated)
+        offsets = data["responses"].offsets()
+        is_response = torch.arange(self.mask.shape[1]) < offsets.diff()[:, None]
+        for name, column in self.columns.items():
+            data[name] = nested_tensor_from_jagged(self._in_order(column)[is_response], offsets)
+        return data
 
-    def _column(self, name: str) -> Column:
-        return {key: row[name] for key, row in self._rows.items()}
+    def read(self, output: torch.Tensor) -> Column:
+        """From a forward pass's nested tensor, which has a value at each token for the token after it."""
+        ends = output.offsets()[1:][self._order.argsort()][: len(self.sequences)]
+        places = (ends - self.response_lengths - 1)[:, None] + torch.arange(self.mask.shape[1])
+        values = output.values()[places[self._is_response]].float()
+        return torch.zeros(self.mask.shape).masked_scatter(self._is_response, values)
+
+    @property
+    def _order(self) -> torch.Tensor:
+        return torch.tensor([row for row, _ in self._dealt])
+
+    def _in_order(self, by_row: torch.Tensor) -> torch.Tensor:
+        fillers = by_row.new_zeros(len(self._dealt) - len(by_row), *by_row.shape[1:])
+        return torch.cat([by_row, fillers])[self._order]
 
 
-def _row(sequence: TokenSequence, sample: Sample) -> dict[str, Any]:
-    episode = sample.rollout.episode
-    input_ids = torch.tensor(sequence.prompt_ids + sequence.response_ids)
-    mask = torch.tensor(sequence.mask)
-    return {
-        "input_ids": input_ids,
-        "position_ids": torch.arange(len(input_ids)),
-        "prompts": input_ids[: -len(mask)],
-        "responses": input_ids[-len(mask) :],
-        "loss_mask": mask,
-        "response_mask": mask,
-        "rollout_log_probs": torch.tensor(sequence.logprobs, dtype=torch.float32),
-        "extra_fields": {"allowed_ids": sequence.allowed_ids},
-        # Only verl's metrics read these two.
-        "rm_scores": torch.tensor([0.0] * (len(mask) - 1) + [float(episode.reward or 0.0)]),
-        "num_turns": len(episode.turns),
-        **sequence.vision_inputs,
-    }
+def _nested(rows: list[Any]) -> torch.Tensor:
+    values = torch.tensor([value for row in rows for value in row])
+    return nested_tensor_from_jagged(values, torch.tensor([0, *map(len, rows)]).cumsum(0))
+
+
+def _filler(like: TokenSequence, end_id: int) -> TokenSequence:
+    """A row that trains nothing, as verl would make it."""
+    vision_inputs = {}
+    if like.vision_inputs:
+        attended = torch.ones(SYNTHETIC_PADDING_SEQ_LEN, dtype=torch.long)
+        positions = build_padding_position_ids(like.vision_inputs["position_ids"], attended)
+        vision_inputs = {"position_ids": positions, "multi_modal_inputs": {}}
+    return TokenSequence([end_id] * (SYNTHETIC_PADDING_SEQ_LEN - 1), [end_id], [0], [0.0], vision_inputs=vision_inputs)

@@ -32,7 +32,15 @@ from minigrid_agentloop.training.checkpoint_manager import CheckpointManager
 from minigrid_agentloop.training.packing import PackingTrial, alike_in_length
 from minigrid_agentloop.training.patches import POSITION_ROWS  # importing applies the patches
 from minigrid_agentloop.training.scoring import ScoredPositions, entropy, unclipped_where_imitated
-from minigrid_agentloop.training.signals import COMPUTED_TOKENS, IMITATED, ROW, SCORES, SHARE_PREFIXES, SINGLE_PASS
+from minigrid_agentloop.training.signals import (
+    ALLOWED_IDS,
+    COMPUTED_TOKENS,
+    IMITATED,
+    ROW,
+    SCORES,
+    SHARE_PREFIXES,
+    SINGLE_PASS,
+)
 
 
 # verl prefers an engine for a vendor to its own, which is for any.
@@ -272,8 +280,8 @@ def rows_of(nested: torch.Tensor) -> list[list[int]]:
 def _allowed_ids(micro_batch: Any) -> dict[tuple[int, int], list[int]]:
     """The ids among which each token of a constrained choice was drawn, by its sequence and place in the response."""
     allowed = {}
-    if "extra_fields" in micro_batch:
-        for row, fields in enumerate(micro_batch["extra_fields"]):
-            for place, ids in fields.get("allowed_ids", ()):
-                allowed[row, place] = ids
+    by_row = get_non_tensor_data(micro_batch, ALLOWED_IDS, default=None)
+    for number, row in enumerate(micro_batch[ROW].tolist() if by_row else ()):
+        for place, ids in by_row.get(row, ()):
+            allowed[number, place] = ids
     return allowed

@@ -9,11 +9,14 @@ from functools import partial
 from typing import Any
 
 import ray
+import torch
+from torch.nested._internal.nested_tensor import NestedTensor
 from verl.trainer.ppo.v1 import trainer_separate_async
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.workers import engine_workers
 from verl.workers.engine import base
+from verl.workers.utils import losses
 
 from minigrid_agentloop.files import is_installed
 
@@ -33,6 +36,23 @@ def fix_position_ids(data: Any) -> None:
         sequences = list(ids.values().split(POSITION_ROWS))
         data["position_ids"] = tensordict_utils.nested_tensor_from_tensor_list(sequences)
     tensordict_utils.maybe_fix_3d_position_ids(data)
+
+
+def unbind(nested: NestedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
+    """As torch's, which first checks each row's length in Python. verl unbinds every field for every micro-batch."""
+    if dim or nested.lengths() is not None:
+        return torch.unbind(nested, dim)
+    return nested.values().split(nested.offsets().diff().tolist(), nested._ragged_idx - 1)
+
+
+def responses_of(output: torch.Tensor, data: Any) -> torch.Tensor:
+    """As verl's `no_padding_2_padding`, whose loop over the rows leaves autograd three nodes for each."""
+    lengths = data["responses"].offsets().diff()
+    columns = torch.arange(int(lengths.max()), device=lengths.device)
+    is_response = columns < lengths[:, None]
+    places = (data["input_ids"].offsets()[1:] - lengths - 1)[:, None] + columns
+    values = output.values()
+    return values.new_zeros(is_response.shape).masked_scatter(is_response, values[places[is_response]])
 
 
 def sync_adapter_alone(trainers: Any, replicas: list[Any]) -> None:
@@ -67,6 +87,8 @@ def sync_adapter_alone(trainers: Any, replicas: list[Any]) -> None:
 
 engine_workers.maybe_fix_3d_position_ids = fix_position_ids
 base.maybe_fix_3d_position_ids = fix_position_ids
+NestedTensor.unbind = unbind  # type: ignore[method-assign, assignment]
+losses.no_padding_2_padding = responses_of
 
 # With hybrid_engine=false, verl passes `flush=True` to this logger's `info`, which raises if it is shown.
 trainer_separate_async.logger.setLevel(logging.WARNING)

@@ -47,14 +47,18 @@ class PrefixTree:
     @classmethod
     def of(cls, sequences: list[list[int]], device: Any) -> Self:
         nodes: dict[tuple[int, int], int] = {}  # by the node before, and the token
+        node_of_token = []
         paths = []
         for sequence in sequences:
+            known = len(nodes)
             node = -1
             path = []
             for token in sequence:
                 node = nodes.setdefault((node, token), len(nodes))
                 path.append(node)
-            paths.append(torch.tensor(path))
+            node_of_token += path
+            if len(nodes) > known:  # or else another sequence has all its tokens
+                paths.append(torch.tensor(path))
 
         blocks = []
         positions = torch.empty(len(nodes), dtype=torch.long)
@@ -67,7 +71,8 @@ class PrefixTree:
                 places[path] = start + torch.arange(len(path))
                 start += len(alike[0])
         token_ids = torch.tensor([token for _, token in nodes])
-        return cls(token_ids.to(device), positions.to(device), torch.cat(paths).to(device), blocks, places.to(device))
+        by_token = torch.tensor(node_of_token, device=device)
+        return cls(token_ids.to(device), positions.to(device), by_token, blocks, places.to(device))
 
     def model_inputs(self) -> dict[str, Any]:
         return {"input_ids": self.token_ids[None], "position_ids": self.positions[None], "attend": self.attend}

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from minigrid_agentloop.config.modes import batches_ahead
-from minigrid_agentloop.config.requirements import averages_each_sequence, has_critic
+from minigrid_agentloop.config.requirements import has_critic
 from minigrid_agentloop.config.settings import Settings
 from minigrid_agentloop.errors import RunError
 from minigrid_agentloop.rl.metrics import level_metrics, per_episode_means, source_metrics
@@ -50,7 +50,7 @@ class Recorder:
         metrics = self._groups(step, "train", played.groups, no_signal)
         metrics |= per_episode_means([group.episodes for group in played.groups])
         metrics["train/steps"] = sum(each.steps for group in ours for e in group.episodes for each in e.attempts)
-        metrics["train/rows"] = len(batch.masks)
+        metrics["train/rows"] = len(batch.sequences)
         metrics["train/refilled_groups"] = len(played.groups) - len(played.batch)
         if batches_ahead(self._config):
             metrics["train/stale_groups"] = played.stale_groups
@@ -74,8 +74,7 @@ class Recorder:
     ) -> None:
         every = self._settings.log.tokens_every
         if every and (step == 1 or step % every == 0):
-            by_share = averages_each_sequence(self._config.actor_rollout_ref.actor)
-            for line in TokenLog(batch, tokenizer, by_share).lines(groups, imitated):
+            for line in TokenLog(batch, tokenizer).lines(groups, imitated):
                 self.log.add_group(step, line)
 
     def _groups(

@@ -36,7 +36,6 @@ class Sample:
     rollout: Rollout
     group: Group | None  # None for an episode that is imitated
     advantages: torch.Tensor = field(default_factory=torch.Tensor)  # with a critic, they come once it has valued it
-    returns: torch.Tensor | None = None  # the critic's targets
 
     def by_token(self, by_turn: list[float]) -> torch.Tensor:
         """Repeat each turn's value for the tokens of its reply. A turn beyond the trained ones has none."""
@@ -84,15 +83,17 @@ def choose_samples(
 
 def add_gae(
     samples: list[Sample], values: list[torch.Tensor], next_values: list[float], config: Any, settings: Settings
-) -> None:
-    """Fill in the critic's targets, and the advantages, whitened over the batch as verl does."""
+) -> list[torch.Tensor]:
+    """Fill in the advantages, whitened over the batch as verl does, and return the critic's targets."""
+    returns = []
     within_reply = Transition(0.0, config.algorithm.gamma, config.algorithm.lam)
     for sample, own, next_value in zip(samples, values, next_values, strict=True):
         sample.advantages = torch.tensor(gae(sample.rollout.episode, own.tolist(), next_value, settings, within_reply))
-        sample.returns = sample.advantages + own
+        returns.append(sample.advantages + own)
     variance, mean = torch.var_mean(torch.cat([sample.advantages for sample in samples]))
     for sample in samples:
         sample.advantages = (sample.advantages - mean) * torch.rsqrt(variance + 1e-8)
+    return returns
 
 
 def has_zero_advantage(samples: list[Sample]) -> bool:

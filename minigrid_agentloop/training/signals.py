@@ -3,6 +3,7 @@
 # Options of a batch.
 SHARE_PREFIXES = "minigrid_share_prefixes"
 SINGLE_PASS = "minigrid_single_pass"
+ALLOWED_IDS = "minigrid_allowed_ids"  # under constrained choice, by ROW: the `allowed_ids` of its sequence
 
 # A column: each sequence's number, since verl reorders them.
 ROW = "minigrid_row"

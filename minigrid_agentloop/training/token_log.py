@@ -12,10 +12,9 @@ MAX_TOKENS = 20_000  # that are logged of one episode
 
 
 class TokenLog:
-    def __init__(self, batch: Batch, tokenizer: Any, by_share: bool) -> None:
+    def __init__(self, batch: Batch, tokenizer: Any) -> None:
         self._batch = batch
         self._tokenizer = tokenizer
-        self._by_share = by_share
         self._samples = {id(sample.rollout): sample for sample in batch.samples}
 
     def lines(self, groups: list[Group], imitated: dict[str, list[Rollout]]) -> Iterator[dict[str, Any]]:
@@ -43,7 +42,7 @@ class TokenLog:
     def _sequences(self, rollout: Rollout) -> list[dict[str, Any]]:
         rows = [[0.0] * len(sequence.mask) for sequence in rollout.sequences]  # if its group was left out
         if sample := self._samples.get(id(rollout)):
-            rows = [row.tolist() for row in self._batch.spread(sample, sample.advantages, self._by_share).values()]
+            rows = self._batch.columns["advantages"][self._batch.rows[sample]].tolist()
         described: list[dict[str, Any]] = []
         total = 0
         for sequence, values in zip(rollout.sequences, rows, strict=True):
@@ -52,7 +51,7 @@ class TokenLog:
             if total > MAX_TOKENS and described:
                 break
             advantages: list[float | None] = [None] * len(sequence.prompt_ids)
-            for is_trained, value in zip(sequence.mask, values, strict=True):
+            for is_trained, value in zip(sequence.mask, values, strict=False):
                 advantages.append(round(value, 5) if is_trained else None)
             texts = self._tokenizer.batch_decode([[token] for token in ids])
             described.append({"ids": ids, "texts": texts, "advantages": advantages})

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
@@ -34,7 +35,6 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.models.shards import check_resumed_checkpoint
 from minigrid_agentloop.policies.sampling import open_episodes_for
 from minigrid_agentloop.rl.agreement import LIMIT, check_gap, obstacle_to_gap
-from minigrid_agentloop.rl.batching import deal_sequences
 from minigrid_agentloop.rl.imitation import Imitation
 from minigrid_agentloop.rl.methods import Methods
 from minigrid_agentloop.rl.metrics import has_reached_its_target
@@ -43,7 +43,8 @@ from minigrid_agentloop.storage.checkpoints import delete_old_weights, mark_comp
 from minigrid_agentloop.storage.hook_variables import HookVariables
 from minigrid_agentloop.storage.run_folder import METRICS
 from minigrid_agentloop.training import validation
-from minigrid_agentloop.training.batch import Batch
+from minigrid_agentloop.training.batch import Batch, Column
+from minigrid_agentloop.training.batch_metrics import compare_with_the_sampler, generations, verls_metrics
 from minigrid_agentloop.training.cpu.client import BatchingClient
 from minigrid_agentloop.training.direct_client import DirectClient
 from minigrid_agentloop.training.estimators import check_registered, estimate
@@ -59,6 +60,7 @@ class EpisodeTrainer(PPOTrainer):
     _state: RolloutState
     _workers: Workers
     _rollouts: Rollouts
+    _batch: Batch
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
         step = self.global_steps
@@ -82,8 +84,7 @@ class EpisodeTrainer(PPOTrainer):
             imitated = {name: self._workers.tokenize(name, each) for name, each in self._imitation.lessons().items()}
             samples = choose_samples(groups, credit, imitated, self.config, self._settings)
 
-            batch = Batch(samples, step)
-            batch.store()
+            batch = self._batch = Batch(samples)
             metrics |= self._recorder.training(step, played, batch, imitated) | self._imitation.metrics
             self._state.end_step([(group.place, group.episodes) for group in played.groups])
             self._recorder.notebooks(step, self._state)
@@ -94,33 +95,31 @@ class EpisodeTrainer(PPOTrainer):
         if self._is_validated_but_not_saved(step):  # it may turn out to be the best
             with timer("save_checkpoint"):
                 self._save_checkpoint()
-        return batch.meta
+        return tq.kv_batch_put(["none"], "train", tags=[{}])  # verl wants some key to clear from its queue
 
     def _update(self, batch: Batch, metrics: dict[str, Any], timer: Any) -> None:
         """The gap between sampler and trainer is checked before new weights are saved or sent anywhere."""
         learner = self._learner
-        batch.meta = self._balance_batch(batch.meta, metrics)
-        columns = {}
+        columns = batch.columns
+        metrics |= batch.deal(self._ranks, self._mini_batches, self.tokenizer.eos_token_id)
         with timer("old_log_prob"):
             if OmegaConf.select(self.config, "algorithm.rollout_correction.bypass_mode"):
                 columns["old_log_probs"] = batch.samplers_log_probs()
             elif not self._is_single_pass:
                 columns["old_log_probs"], entropies = learner.log_probs(batch)
-                columns |= batch.compare_with_the_sampler(columns["old_log_probs"], entropies, self.config, metrics)
-                check_gap(metrics, self._settings.max_logprob_gap)
+                self._check_agreement(batch, columns["old_log_probs"], entropies, metrics)
         if self.use_reference_policy:
             with timer("ref"):
                 columns["ref_log_prob"] = learner.reference_log_probs(batch)
         if self.use_critic:
             with timer("values"):
                 columns["values"] = learner.values(batch)
-                values = [batch.gather(sample, columns["values"]) for sample in batch.samples]
-                add_gae(batch.samples, values, learner.next_values(batch.samples), self.config, self._settings)
-        with timer("adv"):
-            batch.write(columns | batch.advantages(averages_each_sequence(self.config.actor_rollout_ref.actor)))
-            # verl leaves padding at the end, where it could fill a whole mini-batch and make its loss NaN.
-            is_padding = [tag.get("is_padding", False) for tag in batch.meta.tags]
-            batch.meta.reorder(deal_sequences(is_padding, self._ranks, self._mini_batches))
+                values = batch.gather(columns["values"])
+                next_values = learner.next_values(batch.samples)
+                columns["returns"] = batch.spread(
+                    add_gae(batch.samples, values, next_values, self.config, self._settings)
+                )
+        columns["advantages"] = batch.advantages(averages_each_sequence(self.config.actor_rollout_ref.actor))
 
         if self.use_critic:
             with timer("update_critic"):
@@ -129,10 +128,13 @@ class EpisodeTrainer(PPOTrainer):
             metrics["train/optimizer_steps"] = 0
             return
         with timer("update_actor"):
-            log_probs, entropies = learner.update_actor(batch, self._is_single_pass, metrics)
-        if self._is_single_pass:
-            batch.compare_with_the_sampler(log_probs, entropies, self.config, metrics)
-            check_gap(metrics, self._settings.max_logprob_gap)
+            scores = learner.update_actor(batch, self._is_single_pass, metrics)
+        if scores:
+            self._check_agreement(batch, *scores, metrics)
+
+    def _check_agreement(self, batch: Batch, log_probs: Column, entropies: Column, metrics: dict[str, Any]) -> None:
+        batch.columns |= compare_with_the_sampler(batch, log_probs, entropies, self.global_steps, self.config, metrics)
+        check_gap(metrics, self._settings.max_logprob_gap)
 
     def _validate(self) -> dict[str, float]:
         """verl's own loses a level whose episodes all failed, and ends the run when a whole batch did."""
@@ -160,19 +162,20 @@ class EpisodeTrainer(PPOTrainer):
             return False
         return step % trainer.test_freq == 0 and step % trainer.save_freq != 0
 
-    def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
+    def _compute_metrics(
+        self, batch: Any, metrics: dict[str, Any], timing_raw: dict[str, float], global_steps: int, epoch: int
+    ) -> None:
         """verl's means are over sequences, which weighs long episodes more. Where we have a value, it stays."""
-        ours = dict(metrics)
-        super()._compute_metrics(batch, metrics, *arguments, **options)
-        metrics |= ours
+        verls = verls_metrics(self._batch, global_steps, timing_raw, self._get_n_gpus_for_throughput())
+        metrics |= verls | {"training/global_step": global_steps, "training/epoch": epoch} | metrics
         self._recorder.log.add_metrics(self.global_steps, metrics)
         checkpoints = Path(self.config.trainer.default_local_dir)
         delete_old_weights(checkpoints, self.global_steps, self._to_keep, Path(self._settings.out_dir or ".", METRICS))
 
-    def _get_required_batch_multiple(self, dp_size: int) -> int:
-        """Pad only as far as an equal share for each rank and mini-batch needs."""
-        self._ranks = dp_size
-        return dp_size * self._mini_batches
+    def _log_rollout_data(self, batch: Any, timing_raw: dict[str, float], rollout_data_dir: str) -> None:
+        """verl's own reads the queue."""
+        dump = generations(self._batch, self.tokenizer)
+        self._dump_generations(**dump, dump_path=rollout_data_dir)
 
     # The rest sets the run up. verl calls these methods in their order here.
 
@@ -217,6 +220,7 @@ class EpisodeTrainer(PPOTrainer):
         variables = HookVariables([self._methods.hook, *self._imitation.hooks], imitation=self._imitation.store)
         self._state = RolloutState(self.config, self._settings, levels, tokenizer, variables, self.global_steps)
         self._learner = Learner(self, self._settings)
+        self._ranks = max(self.actor_rollout_wg._query_dispatch_info("actor")) + 1  # data-parallel ones
         super().on_init_end()
 
     def get_llm_client(self) -> Any:

@@ -54,12 +54,12 @@ def make_batch(groups, estimator, settings, prompt_format, lessons=()):
     episodes = [[rollout.episode for rollout in group.finished] for group in made]
     credit = None if estimator == "gae" else methods(settings, True, estimator).credit(episodes, [True] * len(made))
     imitated = {"own": [rollout_of(each, prompt_format) for each in lessons]} if lessons else {}
-    return Batch(choose_samples(made, credit, imitated, tree(estimator), settings), step=1)
+    return Batch(choose_samples(made, credit, imitated, tree(estimator), settings))
 
 
-def trained_values(column, masks):
-    assert not any(values[masks[key] == 0].any() for key, values in column.items())
-    return torch.cat([values[masks[key] == 1] for key, values in column.items()]).tolist()
+def trained_values(column, mask):
+    assert not column[mask == 0].any()
+    return column[mask == 1].tolist()
 
 
 @pytest.mark.parametrize("cut", CUTS)
@@ -67,7 +67,7 @@ def trained_values(column, masks):
 def test_group_estimators(tokenizers, estimator, cut):
     batch = make_batch(GROUPS, estimator, make_settings(), make_rules(tokenizers["smollm2"], context=cut).prompt_format)
     expected = [value for value, turns in zip(ON_PAPER[estimator], TURNS, strict=True) for _ in range(2 * turns)]
-    assert trained_values(batch.advantages(False)["advantages"], batch.masks) == pytest.approx(expected, abs=1e-5)
+    assert trained_values(batch.advantages(False), batch.mask) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(("estimator", "share"), [("grpo", 1 / 2), ("reinforce_plus_plus", 0), ("gae", None)])
@@ -88,7 +88,7 @@ def test_errors_and_lone_survivors_are_left_out(tokenizers):
     prompt_format = make_rules(tokenizers["smollm2"]).prompt_format
     groups = [[episode("a", 1), down], [episode("a", 1), down, episode("b", 0)]]
     batch = make_batch(groups, "rloo", make_settings(), prompt_format)
-    assert trained_values(batch.advantages(False)["advantages"], batch.masks) == [1, 1, -1, -1]
+    assert trained_values(batch.advantages(False), batch.mask) == [1, 1, -1, -1]
     with pytest.raises(RunError, match="1 ended with: down"):
         make_batch(groups[:1], "rloo", make_settings(), prompt_format)
 
@@ -97,11 +97,10 @@ def test_errors_and_lone_survivors_are_left_out(tokenizers):
 def test_an_episode_weighs_the_same_under_a_mean_for_each_sequence_however_it_is_cut(tokenizers, cut):
     prompt_format = make_rules(tokenizers["smollm2"], context=cut).prompt_format
     sample = Sample(rollout_of(episode("abcde", 1), prompt_format), None, advantages=torch.full([10], 0.5))
-    batch = Batch([sample], step=1)
-    column = batch.advantages(by_share=True)["advantages"]
-    assert sum(values.sum() / batch.masks[key].sum() for key, values in column.items()) == pytest.approx(0.5)
+    batch = Batch([sample])
+    assert (batch.advantages(by_share=True).sum(1) / batch.mask.sum(1)).sum().item() == pytest.approx(0.5)
     with pytest.raises(RunError, match="hold 10 trained tokens, and its record 2"):
-        batch.spread(sample, torch.ones(2))
+        batch.spread([torch.ones(2)])
 
 
 def test_imitation_adds_its_weight_times_a_mean_and_leaves_the_policy_gradient_as_it_was(tokenizers):
@@ -110,7 +109,7 @@ def test_imitation_adds_its_weight_times_a_mean_and_leaves_the_policy_gradient_a
     groups = [*GROUPS, [episode("ab", 0), episode("a", 0)]]
     prompt_format = make_rules(tokenizers["smollm2"], context=CUTS[1]).prompt_format
     batch = make_batch(groups, "grpo", settings, prompt_format, lessons=[episode("abc", 0)])
-    in_the_loss = [value / 30 for value in trained_values(batch.advantages(False)["advantages"], batch.masks)]
+    in_the_loss = [value / 30 for value in trained_values(batch.advantages(False), batch.mask)]
     played = [value / 30 for value, turns in zip(ON_PAPER["grpo"], TURNS, strict=True) for _ in range(2 * turns)]
     assert in_the_loss == pytest.approx(played + [0.5 / 6] * 6, abs=1e-6)
 
@@ -126,11 +125,11 @@ def test_gae_runs_over_trained_tokens_alone_and_bootstraps_at_a_turn_cap(tokeniz
     capped = episode("ab", 0, stop_reason=StopReason.TURN_LIMIT, final_observation="view c")
     prompt_format = make_rules(tokenizers["smollm2"], context=cut).prompt_format
     batch = make_batch([[won], [capped]], "gae", PPO, prompt_format)
-    masks, on_paper = batch.masks, iter([0.1, 0.2, 0.3, 0.4] * 2)
-    values = {key: torch.tensor([next(on_paper) if bit else 99.0 for bit in mask]) for key, mask in masks.items()}
+    masks = batch.mask
+    values = torch.full(masks.shape, 99.0).masked_scatter(masks.bool(), torch.tensor([0.1, 0.2, 0.3, 0.4] * 2))
 
-    add_gae(batch.samples, [batch.gather(each, values) for each in batch.samples], [0, 0.8], tree("gae"), PPO)
-    whitened, targets = batch.advantages(False).values()
+    targets = batch.spread(add_gae(batch.samples, batch.gather(values), [0, 0.8], tree("gae"), PPO))
+    whitened = batch.advantages(False)
     raw = torch.tensor([0.225, 0.125, 0.7, 0.6, 0.075, -0.025, 0.1, 0])
     assert trained_values(targets, masks) == pytest.approx([0.325, 0.325, 1, 1, 0.175, 0.175, 0.4, 0.4], abs=1e-6)
     assert trained_values(whitened, masks) == pytest.approx(((raw - raw.mean()) / raw.std()).tolist(), abs=1e-5)

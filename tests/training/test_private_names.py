@@ -5,13 +5,14 @@ from inspect import signature
 
 import pytest
 
-OURS, TRAINER = "minigrid_agentloop.training", ["self", "batch", "metrics"]
+OURS = "minigrid_agentloop.training"
 # For each of our subclasses: the private methods that it overrides or calls, and the first parameters of verl's.
 PRIVATE = {
     f"{OURS}.trainer.EpisodeTrainer": {
-        "_get_required_batch_multiple": ["self", "dp_size"],
-        "_balance_batch": TRAINER,
-        "_compute_metrics": TRAINER,
+        "_compute_metrics": ["self", "batch", "metrics", "timing_raw", "global_steps", "epoch"],
+        "_get_n_gpus_for_throughput": ["self"],
+        "_log_rollout_data": ["self", "batch", "timing_raw", "rollout_data_dir"],
+        "_dump_generations": ["self", "inputs", "outputs", "gts", "scores", "reward_extra_infos_dict", "dump_path"],
         "_save_checkpoint": ["self"],
         "_validate": ["self"],
         "_maybe_log_val_generations": ["self", "inputs", "outputs", "scores"],

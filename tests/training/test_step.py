@@ -34,6 +34,7 @@ def with_methods(tmp_path_factory, quick_start):
         "algorithm.rollout_correction.rollout_rs=token_k1",
         "algorithm.rollout_correction.rollout_rs_threshold=0.5_2.0",
         f"{A}.model.external_lib=json",  # which must not take our engine's place
+        "trainer.rollout_data_dir=dumps",
     ]
     run = Run(tmp_path_factory.mktemp("methods"), quick_start, *overrides)
     run.finish("trainer.total_training_steps=1")
@@ -73,6 +74,14 @@ def test_the_gradient_is_the_estimators_mean_plus_the_weight_times_the_imitation
     assert torch.dist(found, sum(terms)) < 0.01 * min(term.norm() for term in terms)
     assert run.metrics[0]["train/logprob_gap"] < 1e-5
     assert run.metrics[0]["rollout_corr/rollout_is_min"] > 0.999
+
+
+def test_verls_dump_and_metrics_describe_the_batch(with_methods):
+    line, dumped = with_methods.metrics[0], list(read_jsonl(with_methods.out_dir.parent / "dumps/1.jsonl"))
+    assert len(dumped) == line["train/rows"] and all("Mission: go to" in row["input"] for row in dumped)
+    assert max(row["score"] for row in dumped) == pytest.approx(line["critic/score/max"])
+    mean_length = line["prompt_length/mean"] + line["response_length/mean"]
+    assert line["perf/total_num_tokens"] == pytest.approx(len(dumped) * mean_length, abs=1)
 
 
 def test_a_resume_keeps_what_the_estimator_has_counted(with_methods):
