@@ -12,7 +12,7 @@ from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError
-from minigrid_agentloop.policies.constrained import Drawn, choose
+from minigrid_agentloop.policies.constrained import Drawn, Forks, choose
 from minigrid_agentloop.policies.sampling import prompt_seed
 from minigrid_agentloop.sampler.adapters import load_adapter, merge
 from minigrid_agentloop.sampler.decoding import BatchDecoder, Request
@@ -52,9 +52,9 @@ class HfPolicy:
         done = await self._generate(prompt, prompt.token_ids, max_tokens=budget)
         return self._codec.decode_reply(done.token_ids, done.logprobs)
 
-    async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
-        done = await self._generate(prompt, ids, max_tokens=1, allowed_token_ids=allowed)
-        return done.token_ids[0], done.allowed_logprobs
+    async def _draw(self, prompt: Prompt, ids: list[int], forks: Forks) -> list[Drawn]:
+        done = await self._generate(prompt, ids, max_tokens=1, allowed_token_ids=forks[()])
+        return [(done.token_ids[0], done.allowed_logprobs)]
 
     async def _generate(self, prompt: Prompt, ids: list[int], **limits: Any) -> Request:
         request = Request(

@@ -18,8 +18,9 @@ from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import ConfigError, EpisodeError, RunError, one_line, suggest
-from minigrid_agentloop.policies.constrained import Drawn, choose
+from minigrid_agentloop.policies.constrained import FORKS, Drawn, Forks, choose
 from minigrid_agentloop.policies.sampling import open_episodes_for, prompt_seed
+from minigrid_agentloop.policies.vllm_forks import generate_along_forks
 from minigrid_agentloop.policies.vllm_process import cause_of, output_to
 from minigrid_agentloop.policies.vllm_worker import TidyWorker
 from minigrid_agentloop.sampler.loading import picture_options, placeholder_ids
@@ -83,10 +84,12 @@ class VllmPolicy:
         logprobs = [table[token].logprob for token, table in zip(output.token_ids, output.logprobs, strict=True)]
         return self._codec.decode_reply(list(output.token_ids), logprobs)
 
-    async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
-        told = min(len(allowed), self._engine.model_config.max_logprobs)
-        output = await self._generate(prompt, ids, max_tokens=1, allowed_token_ids=allowed, logprobs=told)
-        return output.token_ids[0], {token: entry.logprob for token, entry in output.logprobs[0].items()}
+    async def _draw(self, prompt: Prompt, ids: list[int], forks: Forks) -> list[Drawn]:
+        told = min(len(forks[()]), self._engine.model_config.max_logprobs)
+        limits = {"max_tokens": 1, "allowed_token_ids": forks[()], "extra_args": {FORKS: forks}}
+        output = await self._generate(prompt, ids, logprobs=told, **limits)
+        tables = [{token: entry.logprob for token, entry in table.items()} for table in output.logprobs]
+        return list(zip(output.token_ids, tables, strict=True))
 
     async def _generate(self, prompt: Prompt, ids: list[int], **options: Any) -> Any:
         parameters = SamplingParams(
@@ -101,7 +104,9 @@ class VllmPolicy:
         if prompt.pictures:
             inputs["multi_modal_data"] = {"image": [open_picture(picture) for picture in prompt.pictures]}
             inputs["mm_processor_kwargs"] = picture_options(self._codec.processor)
-        outputs = self._engine.generate(inputs, parameters, uuid4().hex, lora_request=self._lora)
+        outputs = generate_along_forks(
+            self._engine, inputs, parameters, request_id=uuid4().hex, lora_request=self._lora
+        )
         try:
             *_, result = [each async for each in outputs]
         except (EngineDeadError, EngineGenerateError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""verl's vLLM server, made to tell the size of its cache, to leave nothing behind, and to have its own socket.
+"""verl's vLLM server, made to spare requests, tell its cache's size, leave nothing behind and have its own socket.
 
 Weights reach vLLM through a socket in /tmp that verl names for the Ray job. Each Ray numbers its jobs from 1, so two
 runs on one machine would get each other's weights. Both ends add the id of their Ray node, which is random.
@@ -6,6 +6,7 @@ runs on one machine would get each other's weights. Both ends add the id of thei
 
 import asyncio
 import os
+from functools import partial
 from typing import Any
 
 import ray
@@ -13,6 +14,7 @@ from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, vLLMReplica
 
 from minigrid_agentloop.errors import ConfigError
+from minigrid_agentloop.policies.vllm_forks import generate_along_forks
 from minigrid_agentloop.policies.vllm_process import own_the_engine
 from minigrid_agentloop.policies.vllm_worker import TidyWorker
 from minigrid_agentloop.sampler.loading import placeholder_ids
@@ -38,7 +40,34 @@ class WorkerExtension(vLLMColocateWorkerExtension, TidyWorker):
             )
 
 
+class _Engine:
+    """vLLM's engine, as verl's server uses it."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._loras: set[int] = set()
+        self.generate = partial(generate_along_forks, engine)
+
+    async def list_loras(self) -> set[int]:
+        """verl asks before every request, and each time the engine stops decoding until its workers have answered.
+
+        An adapter is only ever replaced, under the same id, while nothing is generated.
+        """
+        if not self._loras:
+            self._loras = await self._engine.list_loras()
+        return self._loras
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
 class Server(vLLMHttpServer):
+    engine: Any
+
+    async def run_server(self, args: Any) -> None:
+        await super().run_server(args)
+        self.engine = _Engine(self.engine)
+
     def _post_init(self, cuda_visible_devices: str) -> None:
         super()._post_init(cuda_visible_devices)
         os.environ["VERL_RAY_JOB_ID"] += f"-{ray.get_runtime_context().get_node_id()[:12]}"

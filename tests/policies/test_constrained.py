@@ -95,8 +95,8 @@ async def test_a_sequence_says_among_which_tokens_each_was_drawn(model, tokenize
     ],
 )
 async def test_what_would_give_a_wrong_gradient_stops_the_run(tokenizer, drawn, budget, complaint):
-    async def draw(ids, allowed):
-        return drawn
+    async def draw(ids, forks):
+        return [drawn]
 
     rules = make_rules(tokenizer, prompt=CONSTRAINED | {"max_reply_tokens": budget})
     with pytest.raises(RunError, match=complaint):

@@ -11,7 +11,7 @@ from minigrid_agentloop.episode.pictures import open_picture
 from minigrid_agentloop.episode.prompts import PromptFormat
 from minigrid_agentloop.episode.types import Prompt, Reply
 from minigrid_agentloop.errors import EpisodeError, RunError
-from minigrid_agentloop.policies.constrained import Drawn, choose
+from minigrid_agentloop.policies.constrained import FORKS, Drawn, Forks, choose
 
 
 class VerlPolicy:
@@ -43,10 +43,11 @@ class VerlPolicy:
             self.weight_versions.append((min(self._versions), max(self._versions)))
         return reply
 
-    async def _draw(self, prompt: Prompt, ids: list[int], allowed: list[int]) -> Drawn:
-        """verl's servers tell no log-prob but the drawn token's."""
-        output = await self._generate(prompt, ids, max_tokens=1, allowed_token_ids=allowed, logprobs=True)
-        return output.token_ids[0], {output.token_ids[0]: output.log_probs[0]}
+    async def _draw(self, prompt: Prompt, ids: list[int], forks: Forks) -> list[Drawn]:
+        """verl's servers tell no log-prob but the drawn token's. Only ours reads the forks ahead."""
+        limits = {"max_tokens": 1, "allowed_token_ids": forks[()], "extra_args": {FORKS: forks}}
+        output = await self._generate(prompt, ids, logprobs=True, **limits)
+        return [(token, {token: logprob}) for token, logprob in zip(output.token_ids, output.log_probs, strict=True)]
 
     async def _generate(self, prompt: Prompt, ids: list[int], **options: Any) -> Any:
         params = self._params | options
