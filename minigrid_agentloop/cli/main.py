@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if later_overrides:
         options.overrides += later_overrides
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # torch's threads would spin while they wait for one that another program has pushed off its core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored

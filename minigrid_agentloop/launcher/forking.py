@@ -1,4 +1,4 @@
-"""A quick start for runs on a CPU. A process that has touched CUDA cannot fork, and importing verl touches it."""
+"""A quick start on a CPU, rehearsals included. On a GPU, importing verl touches CUDA, which a fork cannot use."""
 
 import os
 import shlex
@@ -14,15 +14,25 @@ from minigrid_agentloop.launcher.ray import READ_ON_IMPORT, is_local
 
 PY_EXECUTABLE = "ray_kwargs.ray_init.runtime_env.py_executable"
 PRELOADED = ("verl", "minigrid_agentloop.training.trainer", "minigrid_agentloop.sampler.actor")
+PRELOADED_FOR_VLLM = (
+    "minigrid_agentloop.training.vllm_replica",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.model_executor.models.qwen3",
+)
 _SCRIPT = str(Path(__file__).with_name("fork_server.py"))
 
 
 def quick_python(config: Config) -> AbstractContextManager[str | None]:
-    """Yield a stand-in for Python, or None. A rehearsal starts its processes as the GPU run would."""
-    on_cpu = config.get("trainer.device") == "cpu" and config.get("actor_rollout_ref.rollout.name") == "cpu"
+    """Yield a stand-in for Python, or None."""
+    on_cpu = config.get("trainer.device") == "cpu"
     needs_a_fresh_python = config.was_given(PY_EXECUTABLE) or config.get("actor_rollout_ref.rollout.full_determinism")
     if not on_cpu or not is_local(config) or needs_a_fresh_python:
         return nullcontext()
+    if config.rehearsing:
+        quiet = {"VLLM_LOGGING_LEVEL": "WARN"}  # as verl will set it
+        return preloaded_python(PRELOADED + PRELOADED_FOR_VLLM, quiet | dict(config.get(ENV_VARS)))
     return preloaded_python(PRELOADED, config.get(ENV_VARS))
 
 

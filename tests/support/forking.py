@@ -19,13 +19,6 @@ PRELOADED = (
         "minigrid_agentloop.models.tiny",
     ),
 )
-PRELOADED_FOR_VLLM = (
-    "verl.workers.rollout.vllm_rollout.vllm_async_server",
-    "vllm.v1.executor.multiproc_executor",
-    "vllm.v1.worker.gpu_worker",
-    "vllm.v1.worker.gpu.model_runner",
-    "vllm.model_executor.models.qwen3",
-)
 # These are read on import.
 ENVIRONMENT = {
     **{"VERL_PLATFORM": "cpu", "MINIGRID_VLLM_ON_CPU": "1", "OMP_NUM_THREADS": "1", "TQ_NUM_THREADS": "1"},
@@ -37,7 +30,7 @@ ENVIRONMENT = {
 @contextmanager
 def forked_workers():
     """Yield the override with which a run uses it."""
-    modules = PRELOADED + (PRELOADED_FOR_VLLM if find_spec("minigrid_vllm_on_cpu") else ())
+    modules = PRELOADED + (forking.PRELOADED_FOR_VLLM if find_spec("minigrid_vllm_on_cpu") else ())
     with forking.preloaded_python(modules, ENVIRONMENT) as stand_in:
         first, last = Path(stand_in).read_text().splitlines()
         real = f'case "$*" in -I*|*" serve "*) exec {shlex.quote(sys.executable)} "$@";; esac'  # for the launchers

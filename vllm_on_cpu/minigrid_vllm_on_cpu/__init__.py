@@ -17,4 +17,5 @@ def adapt_engine() -> None:
     # Without Triton vLLM would fall back on its V1 model runner. This lets it choose as it does on a GPU.
     vllm.config.vllm.HAS_TRITON = True
     # vLLM's processes spin for a second after each message, on cores that the model needs here.
+    shm_broadcast.SpinCondition.__init__.__defaults__ = (0,)
     shm_broadcast.sched_yield = lambda: time.sleep(0.0002)

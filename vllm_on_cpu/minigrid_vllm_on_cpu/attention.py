@@ -51,8 +51,10 @@ class Attention(AttentionImpl):
             # Each of the three is [head, token, channel].
             keys, values = cache.index_select(0, blocks).flatten(0, 1)[first:length].permute(1, 2, 0, 3).float()
             queries = query[new].transpose(0, 1).float()
-            distances = torch.arange(known, length)[:, None] - torch.arange(first, length)
-            visible = (distances >= 0) & (distances < window)
+            visible = None  # a lone new token sees all that is left
+            if length - known > 1:
+                distances = torch.arange(known, length)[:, None] - torch.arange(first, length)
+                visible = (distances >= 0) & (distances < window)
             mixed = scaled_dot_product_attention(
                 queries[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
             )
