@@ -35,17 +35,15 @@ class Imitation:
     def hooks(self) -> list[Hook]:
         return list(self._hooks.values())
 
-    def find(self, groups: Groups, step: int) -> dict[str, list[Episode]]:
-        """Ask each function for this step's episodes, store them, and return them by the function's name."""
-        found = {}
+    def find(self, groups: Groups, step: int) -> None:
+        """Ask each function for this step's episodes, and store them."""
         self.metrics = Counter()
         for name, hook in self._hooks.items():
             self.metrics.update({f"imitation/{name}/steps": 0, f"imitation/{name}/errors": 0})
-            found[name] = self._ask(hook, groups) if groups else []
-            self.metrics[f"imitation/{name}/found"] = len(found[name])
-            stored = [(step, episode) for episode in found[name]] + getattr(self.store, name)
+            found = self._ask(hook, groups) if groups else []
+            self.metrics[f"imitation/{name}/found"] = len(found)
+            stored = [(step, episode) for episode in found] + getattr(self.store, name)
             setattr(self.store, name, self._within_limits(stored, step))
-        return found
 
     def lessons(self) -> dict[str, list[Episode]]:
         return {name: [episode for _, episode in stored] for name, stored in vars(self.store).items()}

@@ -23,6 +23,7 @@ from minigrid_agentloop.server.levels import start_level
 from minigrid_agentloop.storage.hook_variables import HookVariables
 from minigrid_agentloop.training.replayer import Replayer
 from minigrid_agentloop.training.scoring import unclipped_where_imitated
+from tests.policies.test_openai import endpoint, says
 from tests.support.credit import episode
 from tests.support.playing import make_settings
 from tests.support.servers import ROOT, free_port
@@ -35,7 +36,10 @@ class Study:
 
     def __init__(self, url, method, level, turns, tasks=4, tokenizer=None, **sections):
         self.settings = make_settings(
-            levels=[level], imitation={"weights": {method: 1}}, episode={"max_turns": turns}, **sections
+            levels=[level],
+            imitation={"weights": {method: 1}, "max_turns": 9999},
+            episode={"max_turns": turns},
+            **sections,
         )
         self.rules = Rules.from_settings(self.settings, tokenizer)
         with asyncio.Runner() as runner:
@@ -47,9 +51,10 @@ class Study:
             ]
             imitation = Imitation(self.settings, lambda *arguments: runner.run(replayer.play(*arguments)))
             try:
-                self.found = imitation.find(self.groups, step=1)[method]
+                imitation.find(self.groups, step=1)
             finally:
                 runner.run(server.pool.close())
+        self.found = imitation.lessons()[method]
         self.metrics = {name.rpartition("/")[2]: value for name, value in imitation.metrics.items()}
 
     async def _play(self, server, task, draw):
@@ -141,10 +146,23 @@ def test_the_teacher_wins_from_where_the_student_stood_and_only_its_replies_are_
         assert all(sequence.response_ids[place] in allowed for place, allowed in sequence.allowed_ids)
 
 
+def test_a_teacher_behind_an_endpoint_is_imitated_in_the_students_words(server_url):
+    def follows_the_wall(asked):
+        is_blocked = "In front: wall" in asked["messages"][-1]["content"]
+        return says(f"Let me see.\nAction: {'turn right' if is_blocked else 'go forward'}")
+
+    with endpoint(follows_the_wall) as (url, _):
+        teacher = {"policy": "openai", "model": "any", "base_url": url}
+        study = Study(server_url, "teacher", "Empty-5x5", turns=16, eval=teacher)
+    assert study.found and all(stock_ending(found) == (True, True) for found in study.found)
+    taught = {turn.reply.text for found in study.found for turn in found.turns if turn.reply.trained}
+    assert taught == {"turn right", "go forward"}
+
+
 def test_a_teacher_that_cannot_be_reached_stops_the_run(server_url):
-    endpoint = {"policy": "openai", "model": "any", "base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}
+    teacher = {"policy": "openai", "model": "any", "base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}
     with pytest.raises(RunError, match=r"teacher finished none.*endpoint failed"):
-        Study(server_url, "teacher", "GoToLocal", turns=4, eval=endpoint)
+        Study(server_url, "teacher", "GoToLocal", turns=4, eval=teacher)
 
 
 def own(path, **limits):
@@ -170,7 +188,9 @@ def test_the_store_keeps_the_newest_within_its_limits_also_across_a_checkpoint()
 
 def test_a_function_with_a_weight_of_0_is_not_called():
     settings = make_settings(imitation={"functions": {"own": "math:sqrt"}, "weights": {"own": 0}})
-    assert Imitation(settings, play_drafts=None).find([[winner("a")]], step=1) == {}
+    imitation = Imitation(settings, play_drafts=None)
+    imitation.find([[winner("a")]], step=1)
+    assert imitation.lessons() == imitation.metrics == {}
 
 
 @pytest.mark.parametrize(("body", "complaint"), [("groups", "a list of episodes"), ("groups[1]", "held out")])
