@@ -54,7 +54,7 @@ def _made_legal(output: Any, forks: Forks, params: Any) -> Any:
 
 def keep_legal(drawn: list[Drawn], forks: Forks, chance: Random | None) -> list[Drawn]:
     """Without `chance`, the choice is greedy."""
-    kept = []
+    kept: list[Drawn] = []
     ids: Ids = ()
     for token, among_all in drawn:
         refuse_nan(among_all.values())

@@ -4,7 +4,7 @@ They go to the workers directly. verl's queue would serialize each row of each c
 takes longer than the passes do when a step has thousands of short sequences.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import NonTensorStack, TensorDict
@@ -19,7 +19,7 @@ from minigrid_agentloop.rl.batching import deal_sequences
 from minigrid_agentloop.training.samples import Sample
 from minigrid_agentloop.training.signals import ALLOWED_IDS, IMITATED, ROW
 
-Column = torch.Tensor  # (rows, tokens of the longest response), with 0 after each response's end
+Column: TypeAlias = torch.Tensor  # (rows, tokens of the longest response), with 0 after each response's end
 
 
 class Batch:

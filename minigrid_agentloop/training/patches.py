@@ -87,7 +87,7 @@ def sync_adapter_alone(trainers: Any, replicas: list[Any]) -> None:
 
 engine_workers.maybe_fix_3d_position_ids = fix_position_ids
 base.maybe_fix_3d_position_ids = fix_position_ids
-NestedTensor.unbind = unbind  # type: ignore[method-assign, assignment]
+NestedTensor.unbind = unbind
 losses.no_padding_2_padding = responses_of
 
 # With hybrid_engine=false, verl passes `flush=True` to this logger's `info`, which raises if it is shown.
