@@ -6,13 +6,12 @@ The names in `__all__` are the whole public Python surface. Every other module m
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minigrid_agentloop.episode.record import read_episodes
 from minigrid_agentloop.episode.types import Episode, Move, Observation, Reply, Rewrite, StopReason, Task, Turn
 from minigrid_agentloop.errors import MinigridError
 
 if TYPE_CHECKING:
     from minigrid_agentloop.evaluation.api import evaluate
-    from minigrid_agentloop.evaluation.frames import load_episodes, load_metrics
+    from minigrid_agentloop.evaluation.frames import load_episodes, load_metrics, read_episodes
     from minigrid_agentloop.server.display import describe
 
 __all__ = [
@@ -37,6 +36,7 @@ _IMPORTED_ON_USE = {
     "evaluate": "evaluation.api",
     "load_episodes": "evaluation.frames",
     "load_metrics": "evaluation.frames",
+    "read_episodes": "evaluation.frames",
 }
 
 

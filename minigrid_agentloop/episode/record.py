@@ -1,7 +1,6 @@
 """An episode as a line of `episodes.jsonl`."""
 
 from collections.abc import Iterator
-from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -226,11 +225,6 @@ def from_record(record: dict[str, Any]) -> Episode:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ConfigError(f"This episode has format {version}. Upgrade minigrid-agentloop to read it.")
     return _Record.model_validate(record).to_episode()
-
-
-def read_episodes(path: str | PathLike[str]) -> Iterator[Episode]:
-    """Yield the episodes of an `episodes.jsonl`, one at a time."""
-    return (episode for _, episode in read_records(Path(path)))
 
 
 def read_records(path: Path) -> Iterator[tuple[dict[str, Any], Episode]]:

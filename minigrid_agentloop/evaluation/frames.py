@@ -1,5 +1,6 @@
-"""A run's logs as pandas frames."""
+"""A run's logs for a user's program: as episodes, or as pandas frames."""
 
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,18 @@ from typing import Any
 import pandas as pd
 
 from minigrid_agentloop.data.logs import read_log
+from minigrid_agentloop.episode.record import read_records
+from minigrid_agentloop.episode.types import Episode
 from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.files import read_jsonl
 from minigrid_agentloop.storage.run_folder import EPISODES, METRICS
 
 _FIRST_COLUMNS = ["step", "phase", "group", "rollout", "level", "seed", "success", "reward", "stop_reason", "error"]
+
+
+def read_episodes(path: str | PathLike[str]) -> Iterator[Episode]:
+    """Yield the episodes of an `episodes.jsonl`, or of the one in a folder, one at a time."""
+    return (episode for _, episode in read_records(_find(path, EPISODES)))
 
 
 def load_episodes(path: str | PathLike[str]) -> pd.DataFrame:

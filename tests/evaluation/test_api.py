@@ -94,10 +94,12 @@ def test_the_frames_keep_step_phase_and_group(tmp_path):
     places = episodes[["step", "phase", "group", "rollout"]].values.tolist()
     assert places == [[1, "train", *place] for place in [(0, 0), (0, 1), (1, 1), (2, 0), (2, 1)]]
     assert episodes.reward.mean() == 1 and metrics.count()[["step", "loss", "val/success"]].tolist() == [2, 1, 1]
+    assert len(list(mg.read_episodes(tmp_path))) == len(episodes)
     for load, path in [
         (mg.load_metrics, "episodes.jsonl"),
         (mg.load_episodes, "metrics.jsonl"),
         (mg.load_metrics, "x"),
+        (mg.read_episodes, "x"),
     ]:
         with pytest.raises(mg.MinigridError, match=path):
             load(tmp_path / path)

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from minigrid_agentloop import load_episodes
+from minigrid_agentloop import load_episodes, read_episodes
 from minigrid_agentloop.episode.play import Rules, play
-from minigrid_agentloop.episode.record import read_episodes, to_record
+from minigrid_agentloop.episode.record import to_record
 from minigrid_agentloop.files import append_jsonl
 from minigrid_agentloop.policies.openai import OpenAiPolicy
 from tests.policies.test_openai import calls, endpoint, refuses, says
