@@ -9,6 +9,8 @@ minigrid:
     train_max_turns: null
   imitation:
     weights: { shortcut: 1.0, frontier: 1.0 }
+  credit: # among wins, it favours the moves that led there sooner
+    step_weight: 1.0
   rows:
     val: 50
   eval:
@@ -23,10 +25,11 @@ actor_rollout_ref:
     ppo_mini_batch_size: 2
     optim:
       lr: 1.0e-3
+      lr_scheduler_type: cosine # at a constant rate, success wanders between 80 and 90%
   rollout:
     val_kwargs: { temperature: 1.0, do_sample: true }
 
 trainer:
-  total_training_steps: 62
+  total_training_steps: 20
   test_freq: 5
   save_freq: 5

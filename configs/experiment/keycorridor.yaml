@@ -1,0 +1,21 @@
+# @package _global_
+# From no demonstration, the tiny model learns KeyCorridorS3R3:  bash launch/grpo_cpu.sh experiment=keycorridor
+defaults:
+  - doorkey
+
+minigrid:
+  # In the smaller corridors, a win comes soon enough to show that the key must be dropped.
+  levels: [MiniGrid-KeyCorridorS3R1, MiniGrid-KeyCorridorS3R2, MiniGrid-KeyCorridorS3R3]
+  val_levels: MiniGrid-KeyCorridorS3R3
+  episode:
+    max_turns: null
+  credit:
+    step_weight: 1.0
+  rows:
+    train: 256
+    val: 20
+
+trainer:
+  total_training_steps: 30
+  test_freq: 10
+  val_before_train: false
