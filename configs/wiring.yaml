@@ -61,7 +61,7 @@ critic: # for algorithm.adv_estimator=gae. It is made like the actor, with a val
 reward:
   num_workers: 0 # the loop scores its own episodes; the launcher adds a worker for other loops' tasks
 
-transfer_queue:
+transfer_queue: # verl starts it for any trainer. Only its own trainers put a batch there
   backend:
     SimpleStorage:
       num_data_storage_units: 1 # each reserves a Ray CPU
