@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,15 @@ from tests.support.vllm import needs_vllm, vllm_eval
 
 pytestmark = [pytest.mark.slow, needs_vllm]
 MODEL = Path(__file__).parents[1] / "stored/torch-2.13/tiny-model"
+WAIT_FOR_A_LOST_PING = """
+import zmq
+from minigrid_vllm_on_cpu import adapt_engine
+from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+adapt_engine()
+SpinCondition(True, zmq.Context(), "inproc://silent").wait(timeout_ms=None)
+print("awake")
+"""
 
 
 def test_the_engine_gets_our_arguments_and_the_weights_own_type(tmp_path):
@@ -27,6 +38,12 @@ def test_the_engine_gets_our_arguments_and_the_weights_own_type(tmp_path):
     assert engine_arguments(str(MODEL), None, settings).dtype == torch.float32
     with pytest.raises(ConfigError, match="Did you mean gpu_memory_utilization"):
         engine_arguments(str(MODEL), None, make_settings(eval={"vllm_args": {"gpu_memory_utilisation": 0.5}}))
+
+
+def test_a_process_whose_ping_was_dropped_looks_for_its_message_again():
+    command = [sys.executable, "-c", WAIT_FOR_A_LOST_PING]
+    output = subprocess.check_output(command, env=os.environ | {"MINIGRID_VLLM_ON_CPU": "1"}, text=True, timeout=300)
+    assert output.endswith("awake\n")
 
 
 def test_a_cache_that_is_too_small_is_named_without_a_traceback(tmp_path, quick_start):

@@ -16,6 +16,9 @@ def adapt_engine() -> None:
 
     # Without Triton vLLM would fall back on its V1 model runner. This lets it choose as it does on a GPU.
     vllm.config.vllm.HAS_TRITON = True
-    # vLLM's processes spin for a second after each message, on cores that the model needs here.
+    # vLLM's processes spin for a second after each message, on cores that the model needs here. They wait for a ping
+    # instead, but only briefly, since a ping that closely follows another may be dropped.
     shm_broadcast.SpinCondition.__init__.__defaults__ = (0,)
+    wait = shm_broadcast.SpinCondition.wait
+    shm_broadcast.SpinCondition.wait = lambda condition, timeout_ms=None: wait(condition, 10)
     shm_broadcast.sched_yield = lambda: time.sleep(0.0002)
