@@ -29,7 +29,7 @@ from minigrid_agentloop.launcher.ray import check_ray, driver_environment, is_lo
 from minigrid_agentloop.launcher.tasks import other_sources, provide_tasks
 from minigrid_agentloop.launcher.tracking import wandb_run_values
 from minigrid_agentloop.models.hub import download_model
-from minigrid_agentloop.rl.metrics import has_reached_its_target
+from minigrid_agentloop.rl.metrics import final_step
 from minigrid_agentloop.storage.checkpoints import last_checkpoint
 from minigrid_agentloop.storage.run_folder import (
     METRICS,
@@ -55,10 +55,10 @@ def train(config: Config, program: Sequence[str], report: Report) -> bool:
     check_same_run(out_dir, run)
     check_branch(config, run)
     shown = settings.all_levels + other_sources(config, SPLITS)
-    done = _steps_done(config)
+    logged = list(read_jsonl(out_dir / METRICS)) if (out_dir / METRICS).exists() else []
+    done = _steps_done(config, logged)
     advice = advice_without_signal(settings)
-    is_at_target = has_reached_its_target(_logged_at(out_dir, done) or {}, settings) and done > 0
-    if done >= steps or is_at_target:
+    if done >= final_step(steps, logged, settings):
         limit = "trainer.total_training_steps" if done >= steps else "minigrid.stop_at"
         say(f"This run has finished its {done} steps. Raise {limit} to go on.")
         say(Progress(out_dir, shown, done, settings.log.verbose, say, advice).summary())
@@ -91,13 +91,13 @@ def train(config: Config, program: Sequence[str], report: Report) -> bool:
     return True
 
 
-def _steps_done(config: Config) -> int:
+def _steps_done(config: Config, logged: list[dict[str, Any]]) -> int:
     """Those that will not be taken again. A run that saves no checkpoints is done once it has logged its last."""
     step = last_saved_step(config)
     stored = read_run(config.out_dir)
     if not step and stored and stored["command"] == "train" and stored["trainer"]["save_freq"] <= 0:
-        step = stored["trainer"]["total_training_steps"]
-    return step if _logged_at(config.out_dir, step) else step - 1
+        step = final_step(stored["trainer"]["total_training_steps"], logged, config.settings)
+    return step if any(line["step"] == step for line in logged) else step - 1
 
 
 def _rescheduled(config: Config) -> dict[str, Any]:
@@ -202,8 +202,3 @@ def _conclude_rehearsal(config: Config) -> None:
         say("The rehearsal passed. Its scores say nothing of your own model's.")
     else:
         say("The rehearsal passed.")
-
-
-def _logged_at(out_dir: Path, step: int) -> dict[str, Any] | None:
-    lines = read_jsonl(out_dir / METRICS) if (out_dir / METRICS).exists() else []
-    return next((line for line in lines if line["step"] == step), None)

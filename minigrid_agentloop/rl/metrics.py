@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -34,6 +34,13 @@ def has_reached_its_target(metrics: Mapping[str, Any], settings: Settings) -> bo
         metrics[name] for name in metrics if re.fullmatch("val/[^/]+/success", name) and name != "val/stop/success"
     ]
     return settings.stop_at is not None and bool(rates) and min(rates) >= settings.stop_at
+
+
+def final_step(planned: int, logged: Sequence[Mapping[str, Any]], settings: Settings) -> int:
+    """The step at which a run with these lines of metrics ends. The validation before training never ends it."""
+    if logged and logged[-1]["step"] and has_reached_its_target(logged[-1], settings):
+        return min(logged[-1]["step"], planned)
+    return planned
 
 
 def source_metrics(phase: str, episodes: list[Episode], reported: list[dict[str, float]]) -> dict[str, float]:

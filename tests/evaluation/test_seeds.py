@@ -91,6 +91,19 @@ def test_runs_that_differ_only_in_their_seed_are_one_row(tmp_path):
     assert table.left_out == ["rloo_seed-2"]
 
 
+def test_a_seed_that_stopped_at_its_target_is_in_the_table_and_the_curve(tmp_path):
+    for seed, rates in enumerate([(0, 1), (0, 0.4, 0.6), (0, 0.5), (1,)]):
+        folder = tmp_path / f"seed-{seed}"
+        write_run(folder, seed, rates, steps=2)
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        config["minigrid"]["stop_at"] = 0.9
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    (arm,) = group_into_arms(read_sources([tmp_path]))
+    table = make_table([arm], threshold=0.8)
+    assert table.left_out == ["seed-2", "seed-3"] and table.rows[0][2]["GoToObj"].mean == 0.8
+    assert arm.series("val/success") == {0: [0, 0], 1: [1, 0.4]}
+
+
 def test_evaluations_are_grouped_by_the_seed_of_the_run_that_they_play_wherever_the_project_is(tmp_path):
     project = tmp_path / "here"
     for name, seed, estimator, rate in [("a", 0, "grpo", 0.2), ("b", 1, "grpo", 0.4), ("c", 2, "rloo", 1)]:

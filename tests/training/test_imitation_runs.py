@@ -1,5 +1,8 @@
 """Real runs with the four imitation methods."""
 
+import re
+import shutil
+
 import pytest
 import torch
 
@@ -49,6 +52,15 @@ def test_a_run_ends_at_its_target_and_stays_ended(clean):
     assert clean.steps == [0, 1, 2] and clean.checkpoint(2).exists()
     clean.finish("minigrid.stop_at=0.01")
     assert "Raise minigrid.stop_at" in clean.output
+
+
+def test_a_run_without_checkpoints_stays_ended_at_its_target_too(clean, tmp_path, quick_start):
+    run = Run(tmp_path, quick_start, *THREE_STEPS, "minigrid.rows.val=20", "trainer.save_freq=-1")
+    shutil.copytree(clean.out_dir, run.out_dir, ignore=shutil.ignore_patterns("checkpoints"))
+    config = run.out_dir / "config.yaml"
+    config.write_text(re.sub(r"(?m)^  save_freq: .*", "  save_freq: -1", config.read_text()))
+    run.finish("minigrid.stop_at=0.01")
+    assert "Raise minigrid.stop_at" in run.output and run.metrics == clean.metrics
 
 
 @needs_chromium

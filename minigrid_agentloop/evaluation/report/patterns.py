@@ -16,8 +16,8 @@ def patterns_in(source: Source) -> Iterator[str]:
         return
     if not recent("train/success"):
         yield (
-            f"No training episode succeeded in the last {RECENT_STEPS} steps. Start from demonstrations, add an easier "
-            "level, or raise minigrid.episode.train_max_turns."
+            f"No training episode succeeded in the last {RECENT_STEPS} steps. Learn from the failures with "
+            "minigrid.imitation.weights, start from demonstrations, or raise minigrid.episode.train_max_turns."
         )
     elif recent("train/no_signal_groups") > 0.9 and recent("train/success") < 0.9:
         yield (

@@ -16,6 +16,7 @@ from minigrid_agentloop.errors import ConfigError
 from minigrid_agentloop.evaluation.plan import read_plan
 from minigrid_agentloop.evaluation.report.entries import Entry
 from minigrid_agentloop.files import read_jsonl
+from minigrid_agentloop.rl.metrics import final_step
 from minigrid_agentloop.rl.scores import Figures
 from minigrid_agentloop.storage.identity import Identity, differences, rules_of, wording_of
 from minigrid_agentloop.storage.run_folder import EPISODES, METRICS, SUMMARY, is_in_use, read_run
@@ -51,7 +52,8 @@ class Source:
     @cached_property
     def has_finished(self) -> bool:
         if self.run["command"] == "train":
-            return self.run["trainer"]["total_training_steps"] in self.series("step")
+            planned = self.run["trainer"]["total_training_steps"]
+            return final_step(planned, self.metrics, self.settings) in self.series("step")
         return bool(self.entries) and self.entries[0].is_whole
 
     @property
