@@ -1,5 +1,5 @@
 # @package _global_
-# RL with a teacher improves the ladder's fine-tuned model on BossLevel. docs/results.md has the commands.
+# RL on BossLevel, from the ladder's fine-tuned model. docs/results.md has the commands.
 minigrid:
   levels: BossLevel
   env:
@@ -8,10 +8,11 @@ minigrid:
     constrained: true # a fifth of the fine-tuned model's free replies name no legal skill
   episode:
     max_turns: 100
-    train_max_turns: 24
+    train_max_turns: 32
   imitation:
-    weights: { teacher: 1.0 }
-    max_turns: 300
+    weights: { teacher: 1.0, hindsight: 1.0 }
+    max_turns: 400
+    replay_steps: 4
   credit:
     step_weight: 1.0
   eval:
@@ -28,12 +29,12 @@ actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 2
     optim:
-      lr: 3.0e-4
+      lr: 1.0e-3
       lr_scheduler_type: cosine
   rollout:
     n: 2
 
 trainer:
-  total_training_steps: 24
+  total_training_steps: 40
   test_freq: -1
   val_before_train: false

@@ -163,7 +163,8 @@ def test_node8_syncs_all_weights_to_vllm_over_two_ranks(tmp_path, quick_start):
 def test_constrained_choice_among_skills_is_the_same_in_vllm_and_the_trainer(tmp_path, quick_start):
     game = ["minigrid.env.actions=skills", "minigrid.levels=PutNextLocal", "minigrid.prompt.constrained=true"]
     smaller = ["data.train_batch_size=2", "minigrid.rows.val=4", "minigrid.episode.max_turns=4", SHORT_PROMPT]
-    run = Run(tmp_path, quick_start, *EXACT, *game, *smaller, launcher="grpo_l40s.sh", sizes=[])
+    entropy = f"{A}.actor.entropy_coeff=0.01"  # a gradient even in a step whose rewards are all equal
+    run = Run(tmp_path, quick_start, *EXACT, *game, *smaller, entropy, launcher="grpo_l40s.sh", sizes=[])
     run.finish()
     assert_the_sampler_kept_up(run, steps=3)
     assert {line["train/unreadable"] for line in run.metrics[1:]} == {0}
