@@ -2,7 +2,8 @@
 
 python -m benchmarks.ppo_peer LEVEL STEPS [--max-turns N] [--seed N]
 
-It needs `stable-baselines3`. It trains on any layout, the test tasks' included, and reads the 7x7 symbolic view.
+It needs `stable-baselines3`. It trains on any layout, the test tasks' included, and reads the 7x7 symbolic view. The
+Zoo adds the mission's letters. They never change on these levels, and are left out since they take most of the time.
 """
 
 import argparse
@@ -12,7 +13,8 @@ from functools import partial
 
 import gymnasium
 import torch
-from minigrid.wrappers import FlatObsWrapper
+from gymnasium.wrappers import FlattenObservation
+from minigrid.wrappers import ImgObsWrapper
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -28,7 +30,7 @@ TEST_TASKS = 100
 
 def make_level(level: str, max_turns: int | None) -> gymnasium.Env:
     cap = {"max_steps": max_turns} if max_turns else {}
-    return FlatObsWrapper(gymnasium.make(level_ids()[level], **cap))
+    return FlattenObservation(ImgObsWrapper(gymnasium.make(level_ids()[level], **cap)))
 
 
 async def test_seeds(level: str) -> list[int]:
@@ -60,7 +62,9 @@ def main() -> None:
     torch.set_num_threads(1)
     began = time.process_time()
     envs = VecNormalize(make_vec_env(make, n_envs=8, seed=options.seed))
-    model = PPO("MlpPolicy", envs, n_steps=128, learning_rate=2.5e-4, seed=options.seed)  # the rest are PPO's defaults
+    fused_adam = {"optimizer_kwargs": {"eps": 1e-5, "fused": True}}
+    # The Zoo's other settings are PPO's defaults.
+    model = PPO("MlpPolicy", envs, n_steps=128, learning_rate=2.5e-4, policy_kwargs=fused_adam, seed=options.seed)
     model.learn(options.steps)
     minutes = (time.process_time() - began) / 60
 

@@ -4,7 +4,9 @@ import json
 import random
 import selectors
 import socket
+import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 
 import psutil
@@ -48,6 +50,19 @@ def play_at_random(port: int, steps: int, level: str = "GoToLocal", first_seed: 
 def cpu_seconds(pid: int) -> float:
     process = psutil.Process(pid)
     return sum(sum(each.cpu_times()[:2]) for each in [process, *process.children(recursive=True)])
+
+
+def peak_memory(run: subprocess.Popen) -> float:
+    """Wait for the run. Return the GiB that it and its descendants held at most, sampled every ten seconds."""
+    peak = 0
+    while run.poll() is None:
+        with suppress(psutil.Error, subprocess.TimeoutExpired):
+            parent = psutil.Process(run.pid)
+            peak = max(peak, sum(each.memory_full_info().pss for each in [parent, *parent.children(recursive=True)]))
+            run.wait(10)
+    if run.returncode:
+        raise RuntimeError("The run failed.")
+    return peak / 2**30
 
 
 def _connect(port: int) -> socket.socket:

@@ -25,7 +25,7 @@ class PlainLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], extra_info: dict[str, Any], **_: Any) -> Any:
         settings, request_id, mask, logprobs = self.config.minigrid, uuid4().hex, [], []
         cap = {"max_steps": settings.env.max_steps} if settings.env.max_steps else {}
-        self.turns = []
+        turns = 0
         async with GenericEnvClient(base_url=settings.env.url) as env:
             result = await env.reset(seed=extra_info["seed"], level=extra_info["level"], **cap)
             first = f"Mission: {result.observation['mission']}\n{result.observation['text']}"
@@ -34,13 +34,13 @@ class PlainLoop(AgentLoopBase):
             while True:
                 params = sampling_params | {"max_tokens": REPLY_TOKENS}
                 output = await self.server_manager.generate(request_id, prompt_ids=ids, sampling_params=params)
-                self.turns.append((ids, output))
+                turns += 1
                 merged, mask, logprobs = await self.ct_merge_assistant_token(
                     ids, output.token_ids, mask, logprobs, output.log_probs
                 )
                 reply = self.tokenizer.decode(output.token_ids, skip_special_tokens=True)
                 result = await env.step({"command": next((each for each in COMMANDS if each in reply), "done")})
-                if result.done or len(self.turns) == settings.episode.max_turns:
+                if result.done or turns == settings.episode.max_turns:
                     break
                 before = [*messages, {"role": "assistant", "content": reply}]
                 messages = [*before, {"role": "user", "content": result.observation["text"]}]
@@ -54,19 +54,7 @@ class PlainLoop(AgentLoopBase):
             response_mask=mask,
             response_logprobs=logprobs,
             reward_score=result.reward,
-            num_turns=len(self.turns),
+            num_turns=turns,
             metrics={},
             extra_fields=output.extra_fields | {"reward_extra_info": {}},
         )
-
-
-class PerTurnLoop(PlainLoop):
-    """One sequence for each turn, as Verlog and verl-agent train, with the same history."""
-
-    async def run(self, sampling_params: dict[str, Any], **task: Any) -> Any:
-        whole, sequences = await super().run(sampling_params, **task), []
-        for prompt, reply in self.turns:
-            response = {"response_ids": reply.token_ids, "response_mask": [1] * len(reply.token_ids)}
-            fields = dict(whole) | response | {"prompt_ids": prompt, "response_logprobs": reply.log_probs}
-            sequences.append(AgentLoopOutput(**{name: value for name, value in fields.items() if value is not None}))
-        return sequences

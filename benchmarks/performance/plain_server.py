@@ -42,7 +42,7 @@ class GridEnvironment(Environment):
 
     def reset(self, seed=None, episode_id=None, level=None, level_name=None):
         self.level = level or level_name or "GoToRedBall"
-        self.env = gym.make(f"BabyAI-{self.level}-v0")
+        self.env = gym.make(self.level if self.level.endswith("-v0") else f"BabyAI-{self.level}-v0")
         obs, _ = self.env.reset(seed=seed)
         return self.observe(obs, None, False)
 

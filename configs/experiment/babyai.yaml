@@ -1,5 +1,5 @@
 # @package _global_
-# One tiny model learns the 19 levels of the BabyAI paper from the bot, with skills. docs/results.md has the commands.
+# One tiny model learns the 19 levels of the BabyAI paper from the bot, with skills. It is for `demos`, `sft` and `eval`.
 minigrid:
   levels: babyai
   env:

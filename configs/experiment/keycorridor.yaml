@@ -9,11 +9,15 @@ minigrid:
   val_levels: MiniGrid-KeyCorridorS3R3
   episode:
     max_turns: null
-  credit:
-    step_weight: 1.0
   rows:
     train: 256
     val: 20
+
+actor_rollout_ref:
+  actor:
+    entropy_coeff: 0
+    optim:
+      lr_scheduler_type: constant
 
 trainer:
   total_training_steps: 30

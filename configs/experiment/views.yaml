@@ -1,5 +1,5 @@
 # @package _global_
-# The tiny model learns GoToObj from the bot, in whichever view is given. docs/results.md has the commands.
+# The tiny model learns GoToObj from the bot, in whichever view is given. It is for `demos`, `sft` and `eval`.
 minigrid:
   levels: GoToObj
   demos:
