@@ -30,7 +30,7 @@ def _seconds(launcher: str, *overrides: str) -> float:
         command = ["bash", ROOT / "launch" / launcher, *_ONE_SHORT_EPISODE_FIRST, f"minigrid.out_dir={out_dir}"]
         began = time.perf_counter()
         with subprocess.Popen([*command, *overrides], stdout=subprocess.PIPE, text=True) as run:
-            ended = next(time.perf_counter() for line in run.stdout if line.startswith("step 0"))
+            ended = next(time.perf_counter() for line in run.stdout if line.startswith("step"))
             run.terminate()
             run.communicate()
     return ended - began

@@ -1,5 +1,6 @@
 # @package _global_
-# One tiny model learns the 19 levels of the BabyAI paper from the bot, with skills. It is for `demos`, `sft` and `eval`.
+# One tiny model learns the 19 levels of the BabyAI paper from the bot, with skills.
+# It is for `demos`, `sft` and `eval`.
 minigrid:
   levels: babyai
   env:
